@@ -1,0 +1,123 @@
+//! The cost of a callback, beside a plain proxy hop. All rows take turns, so drift in the machine hits them alike.
+
+use std::any::Any;
+use std::hint::black_box;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use keyrelay::identity::{HighS, Label};
+
+use crate::callers::{self, Turn};
+use crate::hosts::{self, Hosts};
+use crate::report::{self, Spread};
+use crate::subjects::Subject;
+use crate::{Options, workload};
+
+const CONNECTIONS: usize = 64;
+/// Signed before each turn, since signing costs more than the relay's whole work.
+const NEW_TOKENS_PER_TURN: usize = 20_000;
+const WARM_UP: Duration = Duration::from_millis(300);
+
+#[derive(Clone, Copy)]
+enum Setup {
+    HaProxy,
+    Relay { hosts: usize, new_tokens: bool },
+}
+
+const ROWS: [(&str, Setup); 5] = [
+    ("HAProxy, verifying nothing", Setup::HaProxy),
+    ("json, 1 host, reused token", Setup::Relay { hosts: 1, new_tokens: false }),
+    ("json, 1,000 hosts, reused token", Setup::Relay { hosts: 1000, new_tokens: false }),
+    ("json, 1 host, new tokens", Setup::Relay { hosts: 1, new_tokens: true }),
+    ("json, 1,000 hosts, new tokens", Setup::Relay { hosts: 1000, new_tokens: true }),
+];
+
+struct Row {
+    name: &'static str,
+    subject: Subject,
+    labels: Vec<Label>,
+    new_tokens: bool,
+    _far_end: Box<dyn Any>,
+    /// With the subject's CPU time per request, in microseconds.
+    turns: Vec<(Turn, f64)>,
+}
+
+impl Row {
+    async fn start(options: &Options, name: &'static str, setup: Setup) -> Result<Self> {
+        let (subject, labels, new_tokens, _far_end): (_, _, _, Box<dyn Any>) = match setup {
+            Setup::HaProxy => {
+                let origin = hosts::origin().await?;
+                let label = testkit::new_key().did_key().label();
+                (Subject::haproxy(origin.address).await?, vec![label], false, Box::new(origin))
+            }
+            Setup::Relay { hosts, new_tokens } => {
+                let relay = Subject::keyrelay(options).await?;
+                let hosts = Hosts::start(relay.address, hosts).await?;
+                (relay, hosts.labels.clone(), new_tokens, Box::new(hosts))
+            }
+        };
+        Ok(Self { name, subject, labels, new_tokens, _far_end, turns: Vec::new() })
+    }
+
+    async fn take_turn(&mut self, length: Duration) -> Result<()> {
+        let (caller, body) = (testkit::new_key(), workload::bid(workload::BID_LEN));
+        let sign = |count| -> Vec<_> {
+            self.labels.iter().cycle().take(count).map(|host| workload::callback(&caller, host, &body)).collect()
+        };
+        let reused = sign(self.labels.len());
+        let new = self.new_tokens.then(|| sign(NEW_TOKENS_PER_TURN));
+        let mut connections = callers::connect(self.subject.address, CONNECTIONS).await?;
+        callers::drive(&mut connections, &reused, usize::MAX, WARM_UP).await?;
+
+        let before = self.subject.process.cpu_time()?;
+        let (requests, limit) = new.as_ref().map_or((&reused, usize::MAX), |new| (new, new.len()));
+        let turn = callers::drive(&mut connections, requests, limit, length).await?;
+        let cpu = (self.subject.process.cpu_time()? - before).as_secs_f64() * 1e6 / turn.latencies.len() as f64;
+        self.turns.push((turn, cpu));
+        Ok(())
+    }
+
+    fn spread(&self, figure: impl Fn(&Turn, f64) -> f64) -> Spread {
+        Spread::of(self.turns.iter().map(|(turn, cpu)| figure(turn, *cpu)))
+    }
+}
+
+pub async fn run(options: &Options) -> Result<()> {
+    let mut rows = Vec::new();
+    for (name, setup) in ROWS.into_iter().filter(|(name, setup)| options.wants(name) || matches!(setup, Setup::HaProxy))
+    {
+        rows.push(Row::start(options, name, setup).await?);
+    }
+    let mut checks = Vec::new();
+    for round in 1..=options.rounds.get() {
+        eprintln!("callbacks: round {round}");
+        checks.push(signature_check()?);
+        for row in &mut rows {
+            row.take_turn(options.turn).await?;
+        }
+    }
+    let title = format!("A bid of {} bytes on {CONNECTIONS} connections", workload::bid(workload::BID_LEN).len());
+    report::heading(&title, &["", "CPU µs per request", "× HAProxy", "requests/s", "p50 µs", "p99 µs"]);
+    let haproxy = rows[0].spread(|_, cpu| cpu).median;
+    for row in &rows {
+        let cpu = row.spread(|_, cpu| cpu);
+        let rate = row.spread(|turn, _| turn.latencies.len() as f64 / turn.elapsed.as_secs_f64()).median;
+        let latency =
+            |quantile| row.spread(|turn, _| turn.latencies.value_at_quantile(quantile) as f64).median.to_string();
+        let ratio = format!("{:.2}", cpu.median / haproxy);
+        report::row(&[row.name, &cpu.to_string(), &ratio, &format!("{rate:.0}"), &latency(0.5), &latency(0.99)]);
+    }
+    report::row(&["one secp256k1 signature check", &Spread::of(checks).to_string(), "", "", "", ""]);
+    Ok(())
+}
+
+/// Microseconds per check, over many signatures so that the branch predictor cannot learn one.
+fn signature_check() -> Result<f64> {
+    let key = testkit::new_key();
+    let signed: Vec<_> = (0..2000u32).map(u32::to_be_bytes).map(|message| (message, key.sign(&message))).collect();
+    let started = Instant::now();
+    for (message, signature) in &signed {
+        ensure!(black_box(key.did_key()).verifies(message, signature, HighS::Accept));
+    }
+    Ok(started.elapsed().as_secs_f64() * 1e6 / signed.len() as f64)
+}

@@ -1,0 +1,73 @@
+//! The far end: hosts and an origin that answer at once.
+
+use std::net::SocketAddr;
+
+use anyhow::{Context, Result, ensure};
+use futures_util::{FutureExt, SinkExt, StreamExt, TryStreamExt, stream};
+use keyrelay::identity::{Label, SecretKey};
+use memchr::memmem;
+use testkit::Task;
+use testkit::deployed::{DeployedHost, SUBSCRIBE};
+use testkit::http::Server;
+use tokio::io::AsyncWriteExt;
+use tokio_websockets::Message;
+
+use crate::callers::Connection;
+use crate::workload::ANSWER;
+
+const REGISTERING_AT_ONCE: usize = 32;
+
+/// Hosts that stay connected until this is dropped.
+pub struct Hosts {
+    pub labels: Vec<Label>,
+    _tasks: Vec<Task<Result<()>>>,
+}
+
+impl Hosts {
+    pub async fn start(relay: SocketAddr, count: usize) -> Result<Self> {
+        let keys: Vec<_> = (0..count).map(|_| testkit::new_key()).collect();
+        let started = stream::iter(&keys).map(|key| json_host(relay, key)).buffer_unordered(REGISTERING_AT_ONCE);
+        Ok(Self {
+            _tasks: started.try_collect().await?,
+            labels: keys.iter().map(|key| key.did_key().label()).collect(),
+        })
+    }
+}
+
+async fn json_host(relay: SocketAddr, key: &SecretKey) -> Result<Task<Result<()>>> {
+    let mut socket = DeployedHost::register(relay, key, &[]).await?.socket;
+    let (find_id, find_stamp) = (memmem::Finder::new(r#""requestId":""#), memmem::Finder::new("x-relay-caller"));
+    Ok(Task::spawn(async move {
+        loop {
+            let message = match socket.next().now_or_never() {
+                Some(ready) => ready,
+                None => {
+                    socket.flush().await?;
+                    socket.next().await
+                }
+            };
+            let message = message.context("the link ended")??;
+            let Some(frame) = message.as_text() else { continue };
+            ensure!(find_stamp.find(frame.as_bytes()).is_some(), "a callback was not verified");
+            let id = &frame[find_id.find(frame.as_bytes()).context("no id")? + find_id.needle().len()..];
+            let id = id.split('"').next().unwrap_or_default();
+            let answer = format!(
+                r#"{{"$type":"{SUBSCRIBE}#response","requestId":"{id}","status":200,"contentType":"application/json","body":{ANSWER}}}"#
+            );
+            socket.feed(Message::text(answer)).await?;
+        }
+    }))
+}
+
+/// The HTTP server behind a plain proxy.
+pub async fn origin() -> Result<Server> {
+    Server::raw(async |socket| {
+        let mut connection = Connection::new(socket);
+        let answer = format!(
+            "HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\r\n{ANSWER}",
+            ANSWER.len()
+        );
+        while connection.read().await.is_ok() && connection.socket.write_all(answer.as_bytes()).await.is_ok() {}
+    })
+    .await
+}

@@ -1,0 +1,72 @@
+//! Measures the relay beside its peers. The program under test has core 0 to itself; this one takes core 1.
+//! Tables go to standard output as Markdown, progress to standard error.
+
+mod callbacks;
+mod callers;
+mod hosts;
+mod memory;
+mod report;
+mod subjects;
+mod workload;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::{Parser, ValueEnum};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// What to measure, and for how long.
+#[derive(Parser)]
+struct Options {
+    /// The parts to run [default: all]
+    parts: Vec<Part>,
+    /// The relay to measure [default: the keyrelay beside this program]
+    #[arg(long)]
+    keyrelay: Option<PathBuf>,
+    /// Turns that each row gets; its figure is their median
+    #[arg(long, default_value = "5")]
+    rounds: std::num::NonZeroUsize,
+    /// The length of a turn
+    #[arg(long, default_value = "2s", value_parser = keyrelay::settings::duration)]
+    turn: Duration,
+    /// Only the rows whose names hold one of these
+    #[arg(long)]
+    only: Vec<String>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Part {
+    Callbacks,
+    Idle,
+    Stalled,
+}
+
+impl Options {
+    fn keyrelay(&self) -> Result<PathBuf> {
+        self.keyrelay.clone().map_or_else(|| Ok(std::env::current_exe()?.with_file_name("keyrelay")), Ok)
+    }
+
+    fn wants(&self, row: &str) -> bool {
+        self.only.is_empty() || self.only.iter().any(|part| row.contains(part))
+    }
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    let options = Options::parse();
+    rlimit::increase_nofile_limit(u64::MAX)?;
+    let mut cores = rustix::thread::CpuSet::new();
+    cores.set(1);
+    rustix::thread::sched_setaffinity(None, &cores).context("the load tests need two cores")?;
+    for part in if options.parts.is_empty() { Part::value_variants() } else { &options.parts } {
+        match part {
+            Part::Callbacks => callbacks::run(&options).await?,
+            Part::Idle => memory::idle_hosts(&options).await?,
+            Part::Stalled => memory::stalled_host(&options).await?,
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,109 @@
+//! The flags that client commands share.
+
+use std::path::PathBuf;
+use std::sync::Once;
+
+use anyhow::{Context, Result};
+use keyrelay::atproto::DirectorySettings;
+use keyrelay::client::RelayUrl;
+use keyrelay::files;
+use keyrelay::host::{Event, Host};
+use keyrelay::identity::{Did, SecretKey};
+use keyrelay::tls::Roots;
+use tracing::{info, warn};
+
+use super::process;
+
+pub const DEFAULT_RELAY: &str = "http://localhost:8080";
+
+#[derive(clap::Args)]
+pub struct KeyArgs {
+    /// The key file: a JWK, hex or multibase [default: made on first use in your state folder]
+    #[arg(long, value_name = "FILE", env = "KEYRELAY_KEY")]
+    pub key: Option<PathBuf>,
+}
+
+impl KeyArgs {
+    pub fn path(&self) -> Result<PathBuf> {
+        let default = || Some(dirs::state_dir().or_else(dirs::data_local_dir)?.join("keyrelay/key.jwk"));
+        self.key.clone().or_else(default).context("there is no home folder to keep a key in; name a file with --key")
+    }
+
+    /// The key. Only the default one is made if it is missing: a mistyped path must not sign as a stranger.
+    pub fn load(&self) -> Result<SecretKey> {
+        match &self.key {
+            Some(path) if !path.exists() => {
+                anyhow::bail!("there is no key file {0}; make one with: keyrelay key new --key {0}", path.display())
+            }
+            _ => self.load_or_create(),
+        }
+    }
+
+    fn load_or_create(&self) -> Result<SecretKey> {
+        let path = self.path()?;
+        let (key, is_new) = files::read_or_create_key(&path)?;
+        if is_new {
+            eprintln!("made a new key in {}; keep it to keep your name", path.display());
+        }
+        Ok(key)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct ClientArgs {
+    /// The relay
+    #[arg(long, value_name = "URL", default_value = DEFAULT_RELAY, env = "KEYRELAY_RELAY")]
+    relay: RelayUrl,
+    /// The relay's --hostname, if --relay reaches it by an address or another name
+    #[arg(long, value_name = "NAME", value_parser = keyrelay::settings::hostname)]
+    relay_hostname: Option<String>,
+    #[command(flatten)]
+    pub key: KeyArgs,
+    /// Certificates in PEM to trust besides the system's
+    #[arg(long, value_name = "FILE", env = "KEYRELAY_CA_FILE")]
+    ca_file: Option<PathBuf>,
+}
+
+impl ClientArgs {
+    pub fn relay(&self) -> RelayUrl {
+        self.relay_hostname.iter().fold(self.relay.clone(), |relay, hostname| relay.named(hostname))
+    }
+
+    pub fn roots(&self) -> Result<Roots> {
+        Ok(self.ca_file.iter().try_fold(Roots::default(), |roots, path| roots.with_file(path))?)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct HostArgs {
+    #[command(flatten)]
+    pub client: ClientArgs,
+    /// Also accept tokens addressed to this DID, such as your repo's; only verified callbacks then arrive
+    #[arg(long, value_name = "DID", value_parser = Did::without_fragment)]
+    audience: Vec<Did>,
+    /// Used only with a relay that does not verify callbacks.
+    #[command(flatten)]
+    directory: DirectorySettings,
+}
+
+impl HostArgs {
+    /// The host, which prints its URL when it first connects, and then `hint`.
+    pub fn host(&self, hint: impl FnOnce(&SecretKey) -> String) -> Result<Host> {
+        let (roots, key) = (self.client.roots()?, self.client.key.load_or_create()?);
+        let hint = hint(&key);
+        let host = Host::new(self.client.relay(), key).roots(roots).directory(self.directory.clone());
+        let host = self.audience.iter().cloned().fold(host, Host::audience);
+        let (url, relay, first) = (host.url(), self.client.relay(), Once::new());
+        Ok(host.on_event(move |event| match event {
+            Event::Connected { transport, .. } => {
+                info!("connected to {relay} on the {transport} link");
+                first.call_once(|| {
+                    _ = process::print_line(&url);
+                    info!("{hint}");
+                });
+            }
+            Event::Disconnected { reason, retry_in } => warn!("{reason}; trying {relay} again in {retry_in:.1?}"),
+            _ => {}
+        }))
+    }
+}

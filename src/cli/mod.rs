@@ -1,0 +1,62 @@
+//! The commands: arguments and printing only. Results go to standard output, everything else to standard error.
+
+mod call;
+mod client_args;
+mod config;
+mod expose;
+mod key;
+mod listen;
+mod logging;
+mod process;
+mod serve;
+mod token;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+
+/// A did:key ingress relay: verified callbacks for hosts with no public address
+#[derive(Parser)]
+#[command(name = "keyrelay", version, max_term_width = 120)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the relay
+    Serve(Box<serve::Args>),
+    /// Receive verified callbacks, and print each as a line of JSON
+    Listen(listen::Args),
+    /// Give a local server a public name
+    Expose(expose::Args),
+    /// Sign and post a callback
+    Call(call::Args),
+    /// Make or show a key
+    #[command(subcommand)]
+    Key(key::Command),
+    /// Print a service-auth token, for use with curl
+    Token(token::Args),
+}
+
+pub fn main() -> ExitCode {
+    run().unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run() -> Result<ExitCode> {
+    let command = config::with_sources(Cli::command())?;
+    match Cli::from_arg_matches(&command.get_matches())?.command {
+        Command::Serve(args) => serve::run(*args)?,
+        Command::Listen(args) => process::run_client(listen::run(args))?,
+        Command::Expose(args) => process::run_client(expose::run(args))?,
+        Command::Call(args) => process::run_client(call::run(args))?,
+        Command::Key(command) => key::run(command)?,
+        Command::Token(args) => process::run_client(token::run(args))?,
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,41 @@
+//! Reaching a relay, and calling hosts through it.
+
+mod caller;
+mod relay_url;
+
+pub use caller::{CallError, Caller, Destination, Target};
+pub use relay_url::RelayUrl;
+
+use std::time::Duration;
+
+use url::Url;
+
+use crate::atproto::{AddressGuard, is_localhost};
+use crate::tls::Roots;
+
+const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
+
+/// A client for a server that the user has named. It follows no redirect, since its requests carry tokens.
+pub(crate) fn http_client(server: &Url, roots: &Roots) -> reqwest::Result<reqwest::Client> {
+    let client = roots.for_scheme(server.scheme()).http_client(AddressGuard { allow_private: true });
+    let client = client.redirect(reqwest::redirect::Policy::none()).connect_timeout(CONNECT_DEADLINE);
+    if is_loopback(server) { client.no_proxy() } else { client }.build()
+}
+
+fn is_loopback(url: &Url) -> bool {
+    match url.host() {
+        Some(url::Host::Domain(name)) => is_localhost(name),
+        Some(url::Host::Ipv4(address)) => address.is_loopback(),
+        Some(url::Host::Ipv6(address)) => address.is_loopback(),
+        None => false,
+    }
+}
+
+/// Reads `text` as a URL. Without a scheme it means HTTPS, or plain HTTP on this machine.
+pub(crate) fn parse_server(text: &str) -> Result<Url, String> {
+    if text.contains("://") {
+        return crate::settings::http_url(text);
+    }
+    let plain = crate::settings::http_url(&format!("http://{text}"))?;
+    if is_loopback(&plain) { Ok(plain) } else { crate::settings::http_url(&format!("https://{text}")) }
+}

@@ -1,0 +1,105 @@
+//! Counting the bytes that are held for others.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use bytes::Bytes;
+
+/// A number of bytes to share. One host's budget also draws on the whole relay's.
+#[derive(Debug)]
+pub(crate) struct Budget {
+    limit: usize,
+    used: AtomicUsize,
+    parent: Option<Arc<Budget>>,
+}
+
+impl Budget {
+    pub fn new(limit: usize) -> Arc<Self> {
+        Arc::new(Self { limit, used: AtomicUsize::new(0), parent: None })
+    }
+
+    pub fn share(self: &Arc<Self>, limit: usize) -> Arc<Self> {
+        Arc::new(Self { limit, used: AtomicUsize::new(0), parent: Some(self.clone()) })
+    }
+
+    pub fn used(&self) -> usize {
+        self.used.load(Relaxed)
+    }
+
+    fn levels(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |budget| budget.parent.as_deref())
+    }
+}
+
+/// One message's part of a budget, returned on drop.
+#[derive(Debug)]
+pub(crate) struct Charge {
+    budget: Arc<Budget>,
+    bytes: usize,
+}
+
+impl Charge {
+    pub fn new(budget: &Arc<Budget>) -> Self {
+        Self { budget: budget.clone(), bytes: 0 }
+    }
+
+    /// Whether this message may grow. Only what others hold counts, so one that is over the limit passes alone.
+    pub fn has_room(&self) -> bool {
+        self.budget.levels().all(|level| level.used().saturating_sub(self.bytes) < level.limit)
+    }
+
+    /// Records that `bytes` are held now, room or not.
+    pub fn set(&mut self, bytes: usize) {
+        if bytes != self.bytes {
+            for level in self.budget.levels() {
+                level.used.fetch_add(bytes.wrapping_sub(self.bytes), Relaxed);
+            }
+            self.bytes = bytes;
+        }
+    }
+
+    /// `bytes`, charged until the last of them has been written or dropped, wherever that happens.
+    pub fn attach(mut self, bytes: Bytes) -> Bytes {
+        struct Charged(Bytes, #[expect(dead_code, reason = "held for its drop")] Charge);
+
+        impl AsRef<[u8]> for Charged {
+            fn as_ref(&self) -> &[u8] {
+                &self.0
+            }
+        }
+
+        self.set(bytes.len());
+        Bytes::from_owner(Charged(bytes, self))
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.set(0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_over_the_limit_passes_alone() {
+        let host = Budget::new(1000).share(10);
+        let mut large = Charge::new(&host);
+        large.set(50);
+        assert!(large.has_room());
+        assert!(!Charge::new(&host).has_room());
+        drop(large);
+        assert!(Charge::new(&host).has_room());
+    }
+
+    #[test]
+    fn bytes_stay_charged_to_every_level_while_any_part_of_them_lives() {
+        let relay = Budget::new(4);
+        let tail = Charge::new(&relay.share(10)).attach(Bytes::from("abcd")).slice(3..);
+        assert!(!Charge::new(&relay.share(10)).has_room());
+        drop(tail);
+        assert_eq!(relay.used(), 0);
+    }
+}

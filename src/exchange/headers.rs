@@ -1,0 +1,95 @@
+//! Header names, and the rules that every hop applies.
+
+use http::StatusCode;
+use http::header::*;
+
+use super::{Body, ErrorName, Failure, Response, respond};
+
+/// The verified issuer of a callback's token.
+pub const RELAY_CALLER: HeaderName = HeaderName::from_static("x-relay-caller");
+pub const RELAY_ERROR: HeaderName = HeaderName::from_static("x-relay-error");
+pub const RELAY_REQUEST_ID: HeaderName = HeaderName::from_static("x-relay-request-id");
+pub const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+pub const FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
+pub const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
+pub const ANY_ORIGIN: HeaderValue = HeaderValue::from_static("*");
+pub const JSON: HeaderValue = HeaderValue::from_static("application/json");
+
+/// Whether `name` starts with `prefix`. CGI-style servers read `_` as `-`, so this does too.
+pub fn has_prefix(name: &HeaderName, prefix: &str) -> bool {
+    let name = name.as_str().as_bytes();
+    name.len() >= prefix.len() && name.iter().zip(prefix.bytes()).all(|(&a, b)| a == b || (a == b'_' && b == b'-'))
+}
+
+/// Whether only a relay may write this header.
+pub fn is_relays_own(name: &HeaderName) -> bool {
+    has_prefix(name, "x-relay-")
+}
+
+pub fn remove_where(headers: &mut HeaderMap, unwanted: impl Fn(&HeaderName) -> bool) {
+    let names: Vec<_> = headers.keys().filter(|name| unwanted(name)).cloned().collect();
+    for name in names {
+        headers.remove(name);
+    }
+}
+
+/// Removes what concerns one connection only (RFC 9110 section 7.6.1), and whatever else is `unwanted`.
+pub fn remove_hop_by_hop(headers: &mut HeaderMap, unwanted: impl Fn(&HeaderName) -> bool) {
+    let listed: Vec<HeaderName> = list(headers, CONNECTION)
+        .filter(|item| !["keep-alive", "close", "host"].iter().any(|word| item.eq_ignore_ascii_case(word)))
+        .filter_map(|item| item.parse().ok())
+        .collect();
+    remove_where(headers, |name| {
+        let text = name.as_str();
+        matches!(text, "connection" | "keep-alive" | "te" | "transfer-encoding" | "upgrade")
+            || text.starts_with("proxy-")
+            || listed.contains(name)
+            || unwanted(name)
+    });
+}
+
+/// The items of a comma-separated header, over all its lines.
+pub fn list(headers: &HeaderMap, name: HeaderName) -> impl DoubleEndedIterator<Item = &str> {
+    let lines = headers.get_all(name).into_iter().filter_map(|line| line.to_str().ok());
+    lines.flat_map(|line| line.split(',')).map(str::trim)
+}
+
+pub fn lists(headers: &HeaderMap, name: HeaderName, item: &str) -> bool {
+    list(headers, name).any(|listed| listed.eq_ignore_ascii_case(item))
+}
+
+/// The token in `Authorization`. Two such headers are refused: the host might read the one that was not checked.
+pub fn bearer_token(headers: &HeaderMap) -> Result<&str, Failure> {
+    let refuse = |why| ErrorName::AuthenticationRequired.because(why);
+    let mut values = headers.get_all(AUTHORIZATION).into_iter();
+    let value = values.next().ok_or_else(|| refuse("missing Authorization header"))?;
+    match str::from_utf8(value.as_bytes()).ok().and_then(|text| text.split_once(' ')) {
+        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") && values.next().is_none() => Ok(token),
+        _ => Err(refuse("there must be one Authorization header, of the form Bearer <token>")),
+    }
+}
+
+/// The answer to a CORS preflight, which allows any page to send what it asked about.
+pub fn preflight(request: &HeaderMap) -> Response {
+    let mut response = respond(StatusCode::NO_CONTENT, Body::default());
+    let headers = response.headers_mut();
+    headers.insert(ACCESS_CONTROL_ALLOW_ORIGIN, ANY_ORIGIN);
+    headers.insert(ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET,HEAD,PUT,POST,DELETE,PATCH"));
+    if let Some(asked) = request.get(ACCESS_CONTROL_REQUEST_HEADERS) {
+        headers.insert(ACCESS_CONTROL_ALLOW_HEADERS, asked.clone());
+        headers.insert(VARY, HeaderValue::from_static("Access-Control-Request-Headers"));
+    }
+    response
+}
+
+/// The 101 response that switches to `protocol`. `body` is a [`Body::upgrade`].
+pub fn switch_to(protocol: &'static str, body: Body) -> Response {
+    let mut response = respond(StatusCode::SWITCHING_PROTOCOLS, body);
+    set_upgrade(response.headers_mut(), HeaderValue::from_static(protocol));
+    response
+}
+
+pub fn set_upgrade(headers: &mut HeaderMap, protocol: HeaderValue) {
+    headers.insert(CONNECTION, HeaderValue::from_static("upgrade"));
+    headers.insert(UPGRADE, protocol);
+}

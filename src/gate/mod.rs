@@ -1,0 +1,137 @@
+//! The check of a callback's token. The relay runs it; so does a host whose relay has no gate.
+
+mod callback;
+mod verifier;
+
+use std::sync::Arc;
+
+use http::{HeaderMap, HeaderValue};
+
+pub use callback::{Callback, EVENT_SERVICE, MARKET_SERVICE};
+pub(crate) use verifier::{Unverified, Verifier};
+
+use crate::atproto::Resolved;
+use crate::cache::{Cache, CacheCounts};
+use crate::exchange::{ErrorName, Failure, headers};
+use crate::identity::{Did, Label, Token, unix_time};
+use crate::text::excerpt;
+
+const CACHE_BYTES: u64 = 32 << 20;
+/// What a cached token costs besides its text, which its claims take again at most.
+const ENTRY_BYTES: usize = 256;
+
+pub(crate) struct Gate {
+    pub verifier: Verifier,
+    hostname: String,
+    /// Callers reuse a token for minutes, and a signature check costs more than all the rest of a callback.
+    verified: Cache<Box<str>, Arc<Credential>>,
+    pub counts: CacheCounts,
+}
+
+/// A callback's token that nothing is known to be wrong with.
+pub(crate) struct Credential {
+    callback: Callback,
+    audiences: Vec<String>,
+    good_until: f64,
+    /// The stamp, or why the signature could not be checked.
+    caller: Result<HeaderValue, Failure>,
+    document: Option<Arc<Resolved>>,
+}
+
+/// Whom an `aud` names, seen from one host.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Addressee {
+    Unknown,
+    AnotherHost,
+    ThisHost,
+}
+
+impl Gate {
+    pub fn new(verifier: Verifier, hostname: &str) -> Self {
+        let verified = Cache::new(CACHE_BYTES, 1024);
+        Self { verifier, hostname: hostname.to_owned(), verified, counts: CacheCounts::default() }
+    }
+
+    /// Makes the checks that do not depend on the host.
+    pub async fn check(&self, callback: Callback, request: &HeaderMap) -> Result<Arc<Credential>, Failure> {
+        let (text, now) = (headers::bearer_token(request)?, unix_time());
+        let known = self.verified.get(text).filter(|known| {
+            known.callback == callback
+                && now <= known.good_until
+                && known.document.as_ref().is_none_or(|document| document.is_current())
+        });
+        self.counts.record(known.is_some());
+        match known {
+            Some(known) => Ok(known),
+            None => Box::pin(self.check_new(callback, text, now)).await,
+        }
+    }
+
+    async fn check_new(&self, callback: Callback, text: &str, now: f64) -> Result<Arc<Credential>, Failure> {
+        let token = Token::parse(text, callback.nsid(), now).map_err(Unverified::from)?;
+        let (caller, document) = match self.verifier.verify(&token).await {
+            Ok(document) => (Ok(stamp(&token.issuer)), document),
+            Err(unresolved @ Unverified::Unresolved(..)) => (Err(unresolved.into()), None),
+            Err(invalid) => return Err(invalid.into()),
+        };
+        let Token { audiences, good_until, .. } = token;
+        let bytes = ENTRY_BYTES + 2 * text.len() + size_of_val(&audiences[..]);
+        let credential = Arc::new(Credential { callback, audiences, good_until, caller, document });
+        if credential.caller.is_ok() {
+            self.verified.insert(text.into(), credential.clone(), bytes);
+        }
+        Ok(credential)
+    }
+
+    /// Applies one host's policy: stamps the request, lets it by unstamped, or refuses it.
+    pub fn stamp(
+        &self,
+        credential: &Credential,
+        label: &Label,
+        declared: &[Did],
+        request: &mut HeaderMap,
+    ) -> Result<(), Failure> {
+        let addressee = credential.audiences.iter().map(|audience| self.addressee(audience, label, declared)).max();
+        let refuse = |why| {
+            let audience = excerpt(&credential.audiences.join(" "));
+            Err(ErrorName::AuthenticationRequired.because(format!("the token's aud, {audience}, {why}")))
+        };
+        match (addressee.unwrap_or(Addressee::Unknown), &credential.caller) {
+            (Addressee::ThisHost, Ok(caller)) => _ = request.insert(headers::RELAY_CALLER, caller.clone()),
+            (Addressee::AnotherHost, _) => return refuse("is another host"),
+            // Such a host verifies for itself, and may know of audiences and directories that the relay does not.
+            _ if declared.is_empty() => _ = request.remove(headers::RELAY_CALLER),
+            (Addressee::Unknown, _) => return refuse("is not one that this host has declared with --audience"),
+            (Addressee::ThisHost, Err(unresolved)) => return Err(unresolved.clone()),
+        }
+        Ok(())
+    }
+
+    fn addressee(&self, audience: &str, label: &Label, declared: &[Did]) -> Addressee {
+        let did = audience.split_once('#').map_or(audience, |(did, _service)| did);
+        let is_this_host = if declared.iter().any(|declared| declared.as_str() == did) {
+            true
+        } else if did.starts_with("did:key:") {
+            label.is_of(did)
+        } else if let Some(named) = self.label_in_did_web(did) {
+            named.eq_ignore_ascii_case(label.as_str())
+        } else {
+            return Addressee::Unknown;
+        };
+        if is_this_host { Addressee::ThisHost } else { Addressee::AnotherHost }
+    }
+
+    /// The label in `did:web:<label>.<hostname>`. Callers write a port after `:` as well as after `%3A`.
+    fn label_in_did_web<'a>(&self, did: &'a str) -> Option<&'a str> {
+        let authority = did.strip_prefix("did:web:")?;
+        let without_digits = authority.trim_end_matches(|last: char| last.is_ascii_digit());
+        let name = [":", "%3A", "%3a"].iter().find_map(|colon| without_digits.strip_suffix(colon)).unwrap_or(authority);
+        let (label, hostname) = name.trim_end_matches('.').split_once('.')?;
+        let is_label = label.get(..4).is_some_and(|start| start.eq_ignore_ascii_case("did-"));
+        (is_label && hostname.eq_ignore_ascii_case(&self.hostname)).then_some(label)
+    }
+}
+
+fn stamp(issuer: &Did) -> HeaderValue {
+    HeaderValue::from_str(issuer.as_str()).expect("a DID is valid in a header")
+}

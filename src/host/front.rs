@@ -1,0 +1,75 @@
+//! What a host does with each request before its handler sees it.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use http::StatusCode;
+
+use super::Host;
+use super::document::Document;
+use crate::atproto::Resolver;
+use crate::exchange::{Failure, Handler, Request, Response, headers, respond_error};
+use crate::gate::{Callback, Gate, Verifier};
+use crate::identity::{Did, Label};
+
+pub struct Front<H> {
+    handler: Arc<H>,
+    document: Document,
+    relay_has_gate: bool,
+    /// For a host that wants verified callbacks from a relay that cannot give them.
+    own_gate: Option<Box<OwnGate>>,
+}
+
+struct OwnGate {
+    gate: Gate,
+    label: Label,
+    audiences: Vec<Did>,
+}
+
+impl<H> Front<H> {
+    pub fn new(host: &Host, handler: Arc<H>, relay_has_gate: bool) -> reqwest::Result<Self> {
+        let own_gate = if relay_has_gate || host.audiences.is_empty() {
+            None
+        } else {
+            let verifier = Verifier::new(Resolver::new(host.directory.clone(), &host.roots)?);
+            let gate = Gate::new(verifier, host.relay.hostname());
+            Some(Box::new(OwnGate { gate, label: host.key.did_key().label(), audiences: host.audiences.clone() }))
+        };
+        Ok(Self { handler, document: Document::of(host), relay_has_gate, own_gate })
+    }
+}
+
+impl<H: Handler> Handler for Front<H> {
+    async fn handle(&self, mut request: Request) -> Response {
+        if !self.relay_has_gate {
+            // Such a relay passes on whatever a caller wrote.
+            headers::remove_where(request.headers_mut(), headers::is_relays_own);
+        }
+        if let Some(gate) = &self.own_gate
+            && let Err(failure) = Box::pin(gate.check(&mut request)).await
+        {
+            return failure.to_response();
+        }
+        let answer = async {
+            if Document::is_asked_for(&request) {
+                Box::pin(self.document.answer(&*self.handler, request)).await
+            } else {
+                self.handler.handle(request).await
+            }
+        };
+        let panicked =
+            |_| respond_error(StatusCode::INTERNAL_SERVER_ERROR, "InternalError", "the host's handler failed");
+        AssertUnwindSafe(answer).catch_unwind().await.unwrap_or_else(panicked)
+    }
+}
+
+impl OwnGate {
+    async fn check(&self, request: &mut Request) -> Result<(), Failure> {
+        if let Some(callback) = Callback::of(request)? {
+            let credential = self.gate.check(callback, request.headers()).await?;
+            self.gate.stamp(&credential, &self.label, &self.audiences, request.headers_mut())?;
+        }
+        Ok(())
+    }
+}

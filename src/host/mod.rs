@@ -1,0 +1,159 @@
+//! Being a host: register with a relay, stay connected, and answer requests.
+
+mod backoff;
+mod dial;
+mod document;
+mod front;
+mod inbox;
+mod origin;
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use tokio::time::{Instant, sleep};
+
+pub use inbox::{Delivery, Inbox};
+pub use origin::{Origin, OriginUrl};
+
+use self::backoff::Backoff;
+use self::dial::{DialError, Dialer};
+use self::front::Front;
+use crate::atproto::DirectorySettings;
+use crate::client::RelayUrl;
+use crate::exchange::Handler;
+use crate::identity::{Did, SecretKey};
+use crate::link::Transport;
+use crate::tls::Roots;
+
+/// How long open requests get to finish at shutdown: as long as a relay waits for an answer.
+const DRAIN_DEADLINE: Duration = Duration::from_secs(30);
+
+/// What has happened to a host's link.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub enum Event {
+    /// Callers can reach the host.
+    Connected {
+        /// The kind of link.
+        transport: Transport,
+        /// Whether the relay checks callbacks. If it does not, the host checks those that it must.
+        relay_has_gate: bool,
+    },
+    /// The link could not be made, or has ended.
+    Disconnected {
+        /// Why.
+        reason: String,
+        /// The pause before the next attempt.
+        retry_in: Duration,
+    },
+}
+
+/// Why a host has stopped for good.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum HostError {
+    /// The relay said no, and would say so again.
+    #[error("the relay refused this host: {0}")]
+    Refused(String),
+    /// An HTTP client could not be built.
+    #[error("cannot set up outbound HTTP")]
+    Client(#[from] reqwest::Error),
+}
+
+/// A key's presence on a relay.
+pub struct Host {
+    relay: RelayUrl,
+    key: SecretKey,
+    audiences: Vec<Did>,
+    directory: DirectorySettings,
+    roots: Roots,
+    on_event: Box<dyn Fn(Event) + Send + Sync>,
+}
+
+impl Host {
+    /// A host that declares no audience. Callbacks that the relay cannot judge then arrive without
+    /// `x-relay-caller`, for the handler to verify.
+    pub fn new(relay: RelayUrl, key: SecretKey) -> Self {
+        let (audiences, directory, roots) = Default::default();
+        Self { relay, key, audiences, directory, roots, on_event: Box::new(drop) }
+    }
+
+    /// Lets only verified callbacks reach the handler, each with its issuer in `x-relay-caller`.
+    #[must_use]
+    pub fn verified_only(self) -> Self {
+        let own = self.key.did_key().into();
+        if self.audiences.is_empty() { self.audience(own) } else { self }
+    }
+
+    /// Also accepts tokens that are addressed to `did`, such as the host's repo. Implies [`Self::verified_only`].
+    #[must_use]
+    pub fn audience(mut self, did: Did) -> Self {
+        self.audiences.push(did);
+        self
+    }
+
+    /// How issuers are resolved when the relay has no gate and the host verifies for itself.
+    #[must_use]
+    pub fn directory(self, directory: DirectorySettings) -> Self {
+        Self { directory, ..self }
+    }
+
+    /// Trusts these certificate authorities.
+    #[must_use]
+    pub fn roots(self, roots: Roots) -> Self {
+        Self { roots, ..self }
+    }
+
+    /// Calls `on_event` whenever the link comes or goes.
+    #[must_use]
+    pub fn on_event(self, on_event: impl Fn(Event) + Send + Sync + 'static) -> Self {
+        Self { on_event: Box::new(on_event), ..self }
+    }
+
+    /// Where callers reach this host.
+    pub fn url(&self) -> String {
+        self.relay.host_url(&self.key.did_key().label())
+    }
+
+    /// Serves requests, reconnecting for ever. Once `shutdown` completes, it finishes open requests and returns.
+    pub async fn run(self, handler: impl Handler, shutdown: impl Future<Output = ()>) -> Result<(), HostError> {
+        let (dialer, handler) = (Dialer::new(&self)?, Arc::new(handler));
+        let shutdown = pin!(shutdown);
+        let shutdown = shutdown.shared();
+        let stay_connected = async {
+            let mut backoff = Backoff::default();
+            loop {
+                let Some(dialled) = unless(shutdown.clone(), dialer.dial()).await else { return Ok(()) };
+                let reason = match dialled {
+                    Ok(link) => {
+                        let front = Arc::new(Front::new(&self, handler.clone(), link.has_gate)?);
+                        (self.on_event)(Event::Connected { transport: Transport::Json, relay_has_gate: link.has_gate });
+                        let since = Instant::now();
+                        let ended = link.serve(front, shutdown.clone()).await;
+                        backoff.note_link_lasted(since.elapsed());
+                        ended.to_string()
+                    }
+                    Err(DialError::Passing(reason)) => reason,
+                    Err(DialError::Final(reason)) => return Err(HostError::Refused(reason)),
+                };
+                if shutdown.peek().is_some() {
+                    return Ok(());
+                }
+                let retry_in = backoff.next_pause();
+                (self.on_event)(Event::Disconnected { reason, retry_in });
+                unless(shutdown.clone(), sleep(retry_in)).await;
+            }
+        };
+        unless(shutdown.clone().then(|()| sleep(DRAIN_DEADLINE)), stay_connected).await.unwrap_or(Ok(()))
+    }
+}
+
+async fn unless<T>(interruption: impl Future<Output = ()>, work: impl Future<Output = T>) -> Option<T> {
+    tokio::select! {
+        biased;
+        () = interruption => None,
+        done = work => Some(done),
+    }
+}

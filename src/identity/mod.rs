@@ -1,0 +1,27 @@
+//! Identifiers, keys and service-auth tokens. Nothing here does I/O.
+
+mod did_key;
+mod key_text;
+mod label;
+mod secret_key;
+mod syntax;
+mod token;
+
+pub use did_key::{Curve, DidKey, DidKeyError, HighS};
+pub use key_text::KeyTextError;
+pub use label::Label;
+pub use secret_key::SecretKey;
+pub(crate) use syntax::is_dns_label;
+pub use syntax::{Did, Nsid, SyntaxError};
+pub use token::{Grant, Token, TokenError, unix_time};
+
+use base64::alphabet;
+use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
+
+const ANY_PADDING: GeneralPurposeConfig =
+    GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent);
+/// Standard base64, written with padding and read with or without it.
+pub(crate) const BASE64: GeneralPurpose = GeneralPurpose::new(&alphabet::STANDARD, ANY_PADDING);
+/// URL-safe base64, written without padding and read with or without it.
+pub(crate) const BASE64_URL: GeneralPurpose =
+    GeneralPurpose::new(&alphabet::URL_SAFE, ANY_PADDING.with_encode_padding(false));

@@ -1,0 +1,16 @@
+//! The `json` link: one JSON object per WebSocket message, as deployed clients speak it. See `proto/json-link.md`.
+
+mod frame;
+mod host_end;
+mod relay_end;
+mod request;
+mod response;
+mod wire;
+
+pub use host_end::HostEnd;
+pub use relay_end::{Sender, open, refuse};
+
+pub const PATH: &str = "/xrpc/com.fedproxy.temp.xrpc.subscribe";
+
+/// The largest message that deployed hosts and relays read.
+const MAX_FRAME_LEN: usize = 64 << 20;

@@ -1,0 +1,203 @@
+//! The relay's end of a `json` link: requests wait in a queue, and answers are matched to them by id.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use bytes::Bytes;
+use foldhash::HashMap;
+use http::Method;
+use http::header::{ACCESS_CONTROL_ALLOW_ORIGIN, CONTENT_LENGTH};
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+use tokio_websockets::{Message, ServerBuilder};
+
+use super::frame::{Frame, Writer, salvage_request_id};
+use super::wire::{End, Wire};
+use super::{request, response};
+use crate::exchange::{Body, Charge, ErrorName, Failure, Request, Response, Socket, headers, websocket};
+use crate::identity::Label;
+use crate::link::{Budgets, Ended, Goodbye, SendError, link_lost};
+
+/// Smaller messages are bounded well enough by the number of connections.
+const UNCHARGED_LEN: usize = 16 * 1024;
+
+type Reply = oneshot::Sender<Result<Response, SendError>>;
+
+#[derive(Default)]
+struct Mailbox {
+    is_closed: bool,
+    next_id: u64,
+    unsent: VecDeque<(u64, Request, Reply)>,
+    /// Per link, so that no other host can answer.
+    sent: HashMap<u64, Reply>,
+    driver: Option<Waker>,
+}
+
+/// Tells a host that has opened its WebSocket why it is not admitted. A browser could not read an HTTP status.
+pub async fn refuse(socket: Socket, failure: &Failure) {
+    websocket::close(&mut ServerBuilder::new().serve(socket), 1008, &failure.message).await;
+}
+
+/// Greets an admitted host. The link carries requests while the returned driver runs.
+pub fn open(socket: Socket, label: &Label, hostname: &str, budgets: Budgets) -> (Sender, Driver) {
+    let mut greeting = Writer::new("registered", 2048);
+    greeting.name("subdomain").string(label.as_str());
+    for name in ["ingressRef", "proxyRef"] {
+        greeting.name(name).string(&label.did_web(hostname));
+    }
+    greeting.name("gate").raw("true");
+    let mut wire = Wire::at_relay(socket, Charge::new(&budgets.relay));
+    wire.queue(Message::text(greeting.finish()));
+    // A host may answer a request of its previous link on this one, so ids do not start alike.
+    let mailbox = Arc::new(Mutex::new(Mailbox { next_id: rand::random(), ..Mailbox::default() }));
+    (Sender(mailbox.clone()), Driver { wire, end: RelayEnd { mailbox, budgets } })
+}
+
+pub struct Sender(Arc<Mutex<Mailbox>>);
+
+impl Sender {
+    pub fn is_open(&self) -> bool {
+        !self.0.lock().is_closed
+    }
+
+    pub async fn send(&self, request: Request) -> Result<Response, SendError> {
+        // Deployed hosts leave CORS to the relay.
+        if request.method() == Method::OPTIONS {
+            return Ok(headers::preflight(request.headers()));
+        }
+        let is_head = request.method() == Method::HEAD;
+        let (reply, answer) = oneshot::channel();
+        let withdrawal = self.enqueue(request, reply)?;
+        let answer = answer.await;
+        std::mem::forget(withdrawal);
+        let mut response = answer.map_err(|_| link_lost())??;
+        if !is_head {
+            response.headers_mut().remove(CONTENT_LENGTH);
+        }
+        response.headers_mut().entry(ACCESS_CONTROL_ALLOW_ORIGIN).or_insert(headers::ANY_ORIGIN);
+        Ok(response)
+    }
+
+    fn enqueue(&self, request: Request, reply: Reply) -> Result<Withdrawal<'_>, SendError> {
+        let mut mailbox = self.0.lock();
+        if mailbox.is_closed {
+            return Err(SendError::Unsent(Box::new(request)));
+        }
+        let id = mailbox.next_id;
+        mailbox.next_id = id.wrapping_add(1);
+        mailbox.unsent.push_back((id, request, reply));
+        let driver = mailbox.driver.take();
+        drop(mailbox);
+        driver.into_iter().for_each(Waker::wake);
+        Ok(Withdrawal { mailbox: &self.0, id })
+    }
+}
+
+/// Takes a request back when its caller stops waiting: the caller's retry would make it arrive twice.
+struct Withdrawal<'a> {
+    mailbox: &'a Mutex<Mailbox>,
+    id: u64,
+}
+
+impl Drop for Withdrawal<'_> {
+    fn drop(&mut self) {
+        let mut mailbox = self.mailbox.lock();
+        if mailbox.sent.remove(&self.id).is_none() {
+            mailbox.unsent.retain(|(id, ..)| *id != self.id);
+        }
+    }
+}
+
+pub struct Driver {
+    wire: Wire,
+    end: RelayEnd,
+}
+
+impl Driver {
+    pub async fn run(&mut self, goodbye: &mut oneshot::Receiver<Goodbye>) -> Ended {
+        let ended = poll_fn(|cx| match Pin::new(&mut *goodbye).poll(cx) {
+            Poll::Ready(goodbye) => Poll::Ready(Ended::Here(goodbye.unwrap_or(Goodbye::SHUTDOWN))),
+            Poll::Pending => self.wire.poll_run(cx, &mut self.end),
+        })
+        .await;
+        self.end.close();
+        Box::pin(self.wire.finish(&ended)).await;
+        ended
+    }
+}
+
+struct RelayEnd {
+    mailbox: Arc<Mutex<Mailbox>>,
+    budgets: Budgets,
+}
+
+impl RelayEnd {
+    fn close(&self) {
+        let closed = Mailbox { is_closed: true, ..Mailbox::default() };
+        for (_, request, reply) in std::mem::replace(&mut *self.mailbox.lock(), closed).unsent {
+            _ = reply.send(Err(SendError::Unsent(Box::new(request))));
+        }
+    }
+
+    fn take_reply(&self, id: &str) -> Option<Reply> {
+        self.mailbox.lock().sent.remove(&u64::from_str_radix(id, 16).ok()?)
+    }
+
+    fn charged(&self, response: http::Response<Bytes>) -> Result<Response, Failure> {
+        if response.body().len() <= UNCHARGED_LEN {
+            return Ok(response.map(Body::from));
+        }
+        let charge = Charge::new(&self.budgets.responses);
+        if !charge.has_room() {
+            return Err(ErrorName::BadHostResponse.because("callers have left too many of the host's answers unread"));
+        }
+        Ok(response.map(|body| charge.attach(body).into()))
+    }
+}
+
+impl Drop for RelayEnd {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl End for RelayEnd {
+    /// Encodes a request only when the socket can take it, so a queued one is held once and can be withdrawn.
+    fn poll_outgoing(&mut self, cx: &mut Context<'_>) -> Poll<Bytes> {
+        loop {
+            let mut mailbox = self.mailbox.lock();
+            let Some((id, request, reply)) = mailbox.unsent.pop_front() else {
+                mailbox.driver = Some(cx.waker().clone());
+                return Poll::Pending;
+            };
+            mailbox.sent.insert(id, reply);
+            drop(mailbox);
+            let id = format!("{id:x}");
+            match request::encode(&id, &request).map(Bytes::from) {
+                Ok(frame) if frame.len() <= UNCHARGED_LEN => return Poll::Ready(frame),
+                Ok(frame) => return Poll::Ready(Charge::new(&self.budgets.requests).attach(frame)),
+                Err(failure) => _ = self.take_reply(&id).map(|reply| reply.send(Err(failure.into()))),
+            }
+        }
+    }
+
+    fn receive(&mut self, text: &str) {
+        match Frame::parse(text) {
+            Ok(frame) if frame.kind() == "response" => {
+                if let Some(reply) = frame.request_id.as_deref().and_then(|id| self.take_reply(id)) {
+                    _ = reply.send(response::decode(frame).and_then(|it| self.charged(it)).map_err(SendError::from));
+                }
+            }
+            Ok(_) => {}
+            Err(_) => {
+                if let Some(reply) = salvage_request_id(text).and_then(|id| self.take_reply(&id)) {
+                    let why = "a member of the host's #response frame has the wrong type";
+                    _ = reply.send(Err(ErrorName::BadHostResponse.because(why).into()));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! The WebSocket under a `json` link: batched writes, pings, and reads that a blocked write never stops.
+
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use futures_util::{SinkExt, StreamExt};
+use tokio_websockets::{ClientBuilder, Limits, Message, ServerBuilder, WebSocketStream};
+
+use super::MAX_FRAME_LEN;
+use crate::exchange::{Charge, Socket, websocket};
+use crate::link::liveness::{self, Metered, Pulse, Silence};
+use crate::link::{Ended, Goodbye};
+use crate::text::excerpt;
+
+/// A frame cannot be withdrawn once it is in a batch, so batches are no larger than pays off.
+const BATCH_LEN: usize = 96 * 1024;
+/// Each ping queues a pong, which a peer that does not read could pile up.
+const MAX_UNSENT_PONGS: u16 = 256;
+/// The header and mask of a host's ping or pong.
+const CONTROL_OVERHEAD: usize = 6;
+/// A smaller part of a message is not worth counting.
+const UNCHARGED_LEN: usize = 64 * 1024;
+
+/// What one end does with frames.
+pub trait End {
+    /// The next frame to send.
+    fn poll_outgoing(&mut self, cx: &mut Context<'_>) -> Poll<Bytes>;
+    fn receive(&mut self, frame: &str);
+}
+
+pub struct Wire {
+    socket: WebSocketStream<Metered>,
+    pulse: Pulse,
+    needs_flush: bool,
+    unsent_pongs: u16,
+    /// How many of the bytes read belong to finished messages.
+    bytes_finished: u64,
+    /// For the message that is still arriving.
+    arriving: Option<Charge>,
+}
+
+impl Wire {
+    pub fn at_relay(socket: Socket, arriving: Charge) -> Self {
+        Self::new(socket, Some(arriving), |socket, limits| ServerBuilder::new().limits(limits).serve(socket))
+    }
+
+    pub fn at_host(socket: Socket) -> Self {
+        Self::new(socket, None, |socket, limits| ClientBuilder::new().limits(limits).take_over(socket))
+    }
+
+    fn new(
+        socket: Socket,
+        arriving: Option<Charge>,
+        open: impl FnOnce(Metered, Limits) -> WebSocketStream<Metered>,
+    ) -> Self {
+        let (socket, pulse) = liveness::watch(socket);
+        let socket = open(socket, Limits::default().max_payload_len(Some(MAX_FRAME_LEN)));
+        Self { socket, pulse, needs_flush: false, unsent_pongs: 0, bytes_finished: 0, arriving }
+    }
+
+    /// Moves frames both ways until the link ends.
+    pub fn poll_run(&mut self, cx: &mut Context<'_>, end: &mut impl End) -> Poll<Ended> {
+        while let Poll::Ready(frame) = self.poll_frame(cx) {
+            match frame {
+                Ok(frame) => frame_text(&frame).into_iter().for_each(|text| end.receive(text)),
+                Err(ended) => return Poll::Ready(ended),
+            }
+        }
+        while let Poll::Ready(silence) = self.pulse.poll_silence(cx) {
+            match silence {
+                Silence::NeedsPing => self.queue(Message::ping(Bytes::new())),
+                Silence::Dead => return Poll::Ready(Ended::Here(Goodbye::SILENT)),
+            }
+        }
+        self.poll_write(cx, end)
+    }
+
+    /// The next text or binary message.
+    pub fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Message, Ended>> {
+        loop {
+            let Poll::Ready(next) = self.socket.poll_next_unpin(cx) else { return self.charge_arriving().map(Err) };
+            let message = next.ok_or_else(|| Ended::Broken("the connection closed".into()))?.map_err(broken)?;
+            if let Some((code, reason)) = message.as_close() {
+                return Poll::Ready(Err(Ended::There { code: code.into(), reason: excerpt(reason) }));
+            } else if message.is_text() || message.is_binary() {
+                self.bytes_finished = self.pulse.bytes_read();
+                return Poll::Ready(Ok(message));
+            }
+            self.bytes_finished += (CONTROL_OVERHEAD + message.as_payload().len()) as u64;
+            if message.is_ping() {
+                self.needs_flush = true;
+                self.unsent_pongs += 1;
+                if self.unsent_pongs > MAX_UNSENT_PONGS {
+                    return Poll::Ready(Err(Ended::Here(Goodbye::OVERLOADED)));
+                }
+            }
+        }
+    }
+
+    fn charge_arriving(&mut self) -> Poll<Ended> {
+        let Some(charge) = &mut self.arriving else { return Poll::Pending };
+        let excess =
+            (self.pulse.bytes_read().saturating_sub(self.bytes_finished) as usize).saturating_sub(UNCHARGED_LEN);
+        charge.set(excess);
+        if excess == 0 || charge.has_room() { Poll::Pending } else { Poll::Ready(Ended::Here(Goodbye::OVERLOADED)) }
+    }
+
+    fn poll_write(&mut self, cx: &mut Context<'_>, end: &mut impl End) -> Poll<Ended> {
+        let mut may_have_more = true;
+        loop {
+            if self.needs_flush {
+                if let Err(error) = ready!(self.socket.poll_flush_unpin(cx)) {
+                    return Poll::Ready(broken(error));
+                }
+                (self.needs_flush, self.unsent_pongs) = (false, 0);
+            }
+            if !may_have_more {
+                return Poll::Pending;
+            }
+            let mut batch_len = 0;
+            while batch_len < BATCH_LEN
+                && let Poll::Ready(frame) = end.poll_outgoing(cx)
+            {
+                batch_len += frame.len();
+                self.queue(Message::text(frame));
+            }
+            may_have_more = batch_len >= BATCH_LEN;
+        }
+    }
+
+    pub fn queue(&mut self, message: Message) {
+        // It fails only on a socket that has closed, which the next read reports.
+        _ = self.socket.start_send_unpin(message);
+        self.needs_flush = true;
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        !self.needs_flush
+    }
+
+    pub async fn finish(&mut self, ended: &Ended) {
+        let goodbye = if let Ended::Here(goodbye) = ended { *goodbye } else { Goodbye::SHUTDOWN };
+        websocket::close(&mut self.socket, goodbye.code, goodbye.reason).await;
+    }
+}
+
+pub fn frame_text(message: &Message) -> Option<&str> {
+    if message.is_text() { message.as_text() } else { str::from_utf8(message.as_payload()).ok() }
+}
+
+fn broken(error: tokio_websockets::Error) -> Ended {
+    Ended::Broken(error.to_string())
+}

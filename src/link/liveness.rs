@@ -1,0 +1,85 @@
+//! Noticing a dead peer: any byte from it is a sign of life, and a quiet link is pinged.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use tokio::time::{Instant, Sleep};
+
+use crate::exchange::{Observed, Observer, Socket};
+
+const TICK: Duration = Duration::from_secs(10);
+/// So a dead link is found 30 to 40 s after its last byte.
+const QUIET_TICKS_UNTIL_DEAD: u8 = 3;
+
+/// Wraps `socket` so that the returned pulse can watch it.
+pub fn watch(socket: Socket) -> (Metered, Pulse) {
+    let meter = Arc::new(Meter::default());
+    let pulse = Pulse { meter: meter.clone(), tick: Box::pin(tokio::time::sleep(TICK)), signs: 0, quiet_ticks: 0 };
+    (Observed { socket, observer: Metering { meter, was_blocked: false } }, pulse)
+}
+
+#[derive(Default)]
+struct Meter {
+    bytes_read: AtomicU64,
+    /// Times that a full socket took bytes again. A ping can wait long behind a large message, but only a
+    /// live peer makes room.
+    unblockings: AtomicU64,
+}
+
+pub struct Pulse {
+    meter: Arc<Meter>,
+    tick: Pin<Box<Sleep>>,
+    signs: u64,
+    quiet_ticks: u8,
+}
+
+pub enum Silence {
+    NeedsPing,
+    Dead,
+}
+
+impl Pulse {
+    pub fn bytes_read(&self) -> u64 {
+        self.meter.bytes_read.load(Relaxed)
+    }
+
+    pub fn poll_silence(&mut self, cx: &mut Context<'_>) -> Poll<Silence> {
+        loop {
+            ready!(self.tick.as_mut().poll(cx));
+            self.tick.as_mut().reset(Instant::now() + TICK);
+            let signs = self.bytes_read() + self.meter.unblockings.load(Relaxed);
+            if std::mem::replace(&mut self.signs, signs) != signs {
+                self.quiet_ticks = 0;
+                continue;
+            }
+            self.quiet_ticks += 1;
+            return Poll::Ready(if self.quiet_ticks < QUIET_TICKS_UNTIL_DEAD {
+                Silence::NeedsPing
+            } else {
+                Silence::Dead
+            });
+        }
+    }
+}
+
+pub type Metered = Observed<Metering>;
+
+pub struct Metering {
+    meter: Arc<Meter>,
+    was_blocked: bool,
+}
+
+impl Observer for Metering {
+    fn read(&mut self, bytes: usize) {
+        self.meter.bytes_read.fetch_add(bytes as u64, Relaxed);
+    }
+
+    fn tried_write(&mut self, is_blocked: bool) {
+        if std::mem::replace(&mut self.was_blocked, is_blocked) && !is_blocked {
+            self.meter.unblockings.fetch_add(1, Relaxed);
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! The connections that hosts dial, with both ends of each kind side by side.
+//!
+//! To the relay, a link turns a request into a response. To a host, it feeds a [`Handler`](crate::Handler).
+
+pub(crate) mod json;
+mod liveness;
+pub(crate) mod registration;
+
+use std::sync::Arc;
+
+use crate::exchange::{Budget, ErrorName, Failure, Request, Response};
+
+/// The kinds of link.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::IntoStaticStr, strum::VariantArray)]
+#[strum(serialize_all = "lowercase")]
+#[non_exhaustive]
+pub enum Transport {
+    /// JSON frames on a WebSocket, which every deployed client speaks.
+    Json,
+}
+
+/// The relay's handle on a link.
+pub(crate) enum Link {
+    Json(json::Sender),
+}
+
+pub(crate) enum SendError {
+    /// The link closed before any of the request left, so another link may take it.
+    Unsent(Box<Request>),
+    Failed(Failure),
+}
+
+impl From<Failure> for SendError {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}
+
+impl Link {
+    pub fn transport(&self) -> Transport {
+        match self {
+            Self::Json(_) => Transport::Json,
+        }
+    }
+
+    /// Whether the link takes new requests. Once it has returned one unsent, it does not.
+    pub fn is_open(&self) -> bool {
+        match self {
+            Self::Json(sender) => sender.is_open(),
+        }
+    }
+
+    /// Dropping the future withdraws a request that has not left yet.
+    pub async fn send(&self, request: Request) -> Result<Response, SendError> {
+        match self {
+            Self::Json(sender) => sender.send(request).await,
+        }
+    }
+}
+
+fn link_lost() -> Failure {
+    ErrorName::LinkLost.because("the host's link broke after the request was sent; the host may have acted on it")
+}
+
+/// The budgets that a link's buffers draw on.
+#[derive(Clone)]
+pub(crate) struct Budgets {
+    /// Requests on their way to this host.
+    pub requests: Arc<Budget>,
+    /// This host's answers that callers have not read yet.
+    pub responses: Arc<Budget>,
+    /// Everything in the relay.
+    pub relay: Arc<Budget>,
+}
+
+/// Why this end closes a link: a WebSocket close code, and words for the peer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Goodbye {
+    pub code: u16,
+    pub reason: &'static str,
+}
+
+impl Goodbye {
+    pub const SHUTDOWN: Self = Self { code: 1001, reason: "shutting down" };
+    pub const DISPLACED: Self = Self { code: 1008, reason: "displaced: five newer links have this key" };
+    pub const SILENT: Self = Self { code: 1011, reason: "the peer stopped answering pings" };
+    pub const OVERLOADED: Self = Self { code: 1013, reason: "no room is left for what this link sends" };
+}
+
+/// How a link ended.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Ended {
+    #[error("{}", .0.reason)]
+    Here(Goodbye),
+    #[error("the peer closed the link ({code} {reason})")]
+    There { code: u16, reason: String },
+    #[error("the link broke: {0}")]
+    Broken(String),
+}

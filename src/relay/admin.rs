@@ -1,0 +1,21 @@
+//! The endpoints for operators.
+
+use std::sync::Arc;
+
+use http::header::CONTENT_TYPE;
+use http::{HeaderValue, StatusCode};
+
+use super::listener::Peer;
+use crate::exchange::{Request, Response, respond};
+
+pub async fn answer(peer: Arc<Peer>, request: Request) -> Response {
+    let relay = &peer.relay;
+    let mut response = match request.uri().path() {
+        "/metrics" => respond(StatusCode::OK, relay.metrics.render(relay)),
+        "/readyz" if relay.draining.is_cancelled() => respond(StatusCode::SERVICE_UNAVAILABLE, "shutting down\n"),
+        "/healthz" | "/readyz" => respond(StatusCode::OK, "ok\n"),
+        _ => respond(StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz\n"),
+    };
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8"));
+    response
+}

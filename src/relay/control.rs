@@ -1,0 +1,103 @@
+//! The endpoints at the relay's own name.
+
+use std::sync::Arc;
+
+use base64::Engine;
+use http::{Method, StatusCode};
+use serde_json::json;
+
+use super::State;
+use super::admission::{self, Admitted, Applicant};
+use super::header_rules::caller_address;
+use super::listener::Peer;
+use super::registry::Registration;
+use crate::exchange::websocket::Handshake;
+use crate::exchange::{Body, ErrorName, Failure, Request, Response, Socket, headers, respond_json};
+use crate::identity::BASE64;
+use crate::link::registration::NONCE_PATH;
+use crate::link::{Ended, Link, json};
+
+pub async fn answer(peer: &Peer, request: Request) -> Response {
+    let relay = &peer.relay;
+    let hostname = &relay.settings.hostname;
+    let address = caller_address(request.headers(), peer);
+    let ok = |json: serde_json::Value| respond_json(StatusCode::OK, json.to_string());
+    let registration_step = match (request.method(), request.uri().path()) {
+        (&Method::OPTIONS, _) => return headers::preflight(request.headers()),
+        (&Method::GET | &Method::HEAD, "/xrpc/_health") => return ok(json!({"version": env!("CARGO_PKG_VERSION")})),
+        (&Method::GET | &Method::HEAD, "/.well-known/did.json") => {
+            return ok(json!({
+                "@context": ["https://www.w3.org/ns/did/v1"],
+                "id": format!("did:web:{hostname}"),
+                "service": [{"id": "#xrpc_relay", "type": "XrpcRelay", "serviceEndpoint": format!("https://{hostname}")}],
+            }));
+        }
+        (&Method::POST, NONCE_PATH) => {
+            let nonce = admission::issue_nonce(relay, address, request).await;
+            nonce.map(|nonce| ok(json!({"nonce": BASE64.encode(nonce), "signatures": []})))
+        }
+        (&Method::GET, json::PATH) => {
+            let (head, _) = request.into_parts();
+            let applicant = Applicant::new(relay, address, &head.uri, &head.headers).await;
+            applicant.and_then(|applicant| accept_json(relay.clone(), applicant, Handshake::of(&head.headers)?))
+        }
+        _ => return ErrorName::NotFound.because("the relay has no such endpoint").to_response(),
+    };
+    registration_step.unwrap_or_else(|failure| {
+        count_refusal(relay, &failure);
+        failure.to_response()
+    })
+}
+
+fn accept_json(relay: Arc<State>, applicant: Applicant, handshake: Handshake) -> Result<Response, Failure> {
+    let body = match applicant.admit(&relay) {
+        Ok(admitted) => Body::upgrade(move |socket| serve_json(relay, admitted, socket)),
+        Err(failure) => {
+            count_refusal(&relay, &failure);
+            Body::upgrade(async move |socket| json::refuse(socket, &failure).await)
+        }
+    };
+    Ok(handshake.accept(body))
+}
+
+fn serve_json(relay: Arc<State>, admitted: Admitted, socket: Socket) -> impl Future<Output = ()> {
+    let host = relay.registry.find_or_add(admitted.key().label());
+    let (sender, mut driver) = json::open(socket, host.label(), &relay.settings.hostname, host.budgets.clone());
+    let mut connected = Connected::new(relay, host.register(admitted, Link::Json(sender)));
+    async move {
+        let ended = driver.run(&mut connected.registration.goodbye).await;
+        connected.log_end(&ended);
+    }
+}
+
+fn count_refusal(relay: &State, failure: &Failure) {
+    relay.metrics.count_registration(Err(failure.name));
+    relay.faults.log_refusal(failure);
+}
+
+/// A registered link, as the metrics and the log know it.
+struct Connected {
+    relay: Arc<State>,
+    registration: Registration,
+}
+
+impl Connected {
+    fn new(relay: Arc<State>, registration: Registration) -> Self {
+        let (admitted, transport) = (&registration.session.admitted, registration.session.link.transport());
+        relay.metrics.count_registration(Ok(()));
+        relay.metrics.hosts(transport).inc();
+        tracing::info!(did = %admitted.key(), %transport, address = %admitted.address, "host connected");
+        Self { relay, registration }
+    }
+
+    fn log_end(&self, ended: &Ended) {
+        let reason = crate::text::excerpt(&ended.to_string());
+        tracing::info!(did = %self.registration.session.admitted.key(), reason, "host left");
+    }
+}
+
+impl Drop for Connected {
+    fn drop(&mut self) {
+        self.relay.metrics.hosts(self.registration.session.link.transport()).dec();
+    }
+}

@@ -1,0 +1,117 @@
+//! A request's way to its host: the gate, the wait for a link, the limits and the deadline.
+
+use http::Method;
+use tokio::time::{Instant, timeout};
+
+use super::listener::Peer;
+use super::registry::Slot;
+use super::{State, buffer, header_rules};
+use crate::exchange::{Charge, ErrorName, Failure, Request, Response, headers};
+use crate::gate::Callback;
+use crate::identity::Label;
+use crate::link::{SendError, Transport};
+
+pub async fn answer(peer: &Peer, label: &str, mut request: Request) -> Response {
+    let relay = &*peer.relay;
+    let callback = Callback::of(&request);
+    let record = relay.metrics.start(callback.as_ref().ok().copied().flatten());
+    header_rules::prepare_request(request.headers_mut(), peer);
+    let preflight = (request.method() == Method::OPTIONS).then(|| Box::new(headers::preflight(request.headers())));
+    let outcome = match callback {
+        Ok(callback) => deliver(relay, label, callback, request).await,
+        Err(failure) => Err(failure),
+    };
+    match (outcome, preflight) {
+        (Ok(response), _) => record.deliver(response),
+        // So that a page can go on to read why the host cannot be reached.
+        (Err(failure), Some(preflight)) if matches!(failure.name, ErrorName::NotFound | ErrorName::HostOffline) => {
+            record.fail(&relay.faults, &failure);
+            *preflight
+        }
+        (Err(failure), _) => record.fail(&relay.faults, &failure),
+    }
+}
+
+async fn deliver(
+    relay: &State,
+    label: &str,
+    callback: Option<Callback>,
+    mut request: Request,
+) -> Result<Response, Failure> {
+    let (limits, timeouts) = (&relay.settings.limits, &relay.settings.timeouts);
+    let host = relay.registry.find(label);
+    if host.is_none() && Label::parse(label).is_none() {
+        return Err(not_found());
+    }
+    let credential = match callback {
+        Some(callback) => {
+            buffer::check_declared(request.body(), limits.max_callback_body)?;
+            Some(relay.gate.check(callback, request.headers()).await?)
+        }
+        None => None,
+    };
+    // Callers take a 404 as final, and a host may yet come.
+    let absent = || if callback.is_some() { offline() } else { not_found() };
+    let slot = host.or_else(|| relay.registry.expect(label)).ok_or_else(absent)?.take_slot()?;
+
+    let mut wait_until = None;
+    loop {
+        let Some(session) = slot.host().serving() else {
+            if !slot.host().is_expected() && wait_until.is_none() {
+                return Err(absent());
+            }
+            let deadline = *wait_until.get_or_insert_with(|| Instant::now() + timeouts.reconnect_grace);
+            if !Box::pin(wait_for_link(relay, &slot, deadline)).await {
+                return Err(if slot.host().has_connected() { offline() } else { absent() });
+            }
+            continue;
+        };
+        if let Some(credential) = &credential {
+            relay.gate.stamp(credential, slot.host().label(), &session.admitted.audiences, request.headers_mut())?;
+        }
+        let max_body = match (callback, session.link.transport()) {
+            (Some(_), _) => limits.max_callback_body,
+            (None, Transport::Json) => limits.max_json_body,
+        };
+        if request.body().as_whole().is_none() {
+            let charge = Charge::new(&slot.host().budgets.requests);
+            buffer::read_body(&mut request, max_body, charge, timeouts.body_timeout).await?;
+            if wait_until.is_some() {
+                // Only with the body read can the connection find that its caller left during the wait.
+                tokio::task::yield_now().await;
+            }
+            if !slot.host().is_serving(&session) {
+                continue;
+            }
+        }
+        match timeout(timeouts.request_timeout, session.link.send(request)).await {
+            Ok(Ok(mut response)) => {
+                header_rules::prepare_response(response.headers_mut());
+                return Ok(response.map(|body| body.holding(slot)));
+            }
+            Ok(Err(SendError::Unsent(unsent))) => request = *unsent,
+            Ok(Err(SendError::Failed(failure))) => return Err(failure),
+            Err(_) => {
+                let waited = humantime::format_duration(timeouts.request_timeout);
+                return Err(ErrorName::HostTimeout.because(format!("the host did not answer within {waited}")));
+            }
+        }
+    }
+}
+
+async fn wait_for_link(relay: &State, slot: &Slot, deadline: Instant) -> bool {
+    tokio::select! {
+        () = slot.host().linked() => true,
+        () = tokio::time::sleep_until(deadline) => false,
+        // No host can connect any more.
+        () = relay.draining.cancelled() => false,
+    }
+}
+
+fn offline() -> Failure {
+    ErrorName::HostOffline.because("the host is not connected; nothing was sent")
+}
+
+fn not_found() -> Failure {
+    ErrorName::NotFound.because("no host is connected under this name")
+}

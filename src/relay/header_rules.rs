@@ -1,0 +1,70 @@
+//! What the relay removes from, and adds to, the headers that pass through it.
+
+use std::net::IpAddr;
+
+use bytes::Bytes;
+use http::header::{ALT_SVC, HOST, HeaderMap, HeaderName, HeaderValue, SET_COOKIE, STRICT_TRANSPORT_SECURITY};
+
+use super::listener::Peer;
+use crate::exchange::headers::{self, FORWARDED_FOR, FORWARDED_HOST, FORWARDED_PROTO, RELAY_REQUEST_ID};
+
+pub fn prepare_request(request: &mut HeaderMap, peer: &Peer) {
+    let caller =
+        if peer.is_trusted_proxy { address_value(caller_address(request, peer)) } else { peer.address_header.clone() };
+    let claims_origin = |name: &HeaderName| {
+        headers::has_prefix(name, "x-forwarded-") || headers::has_prefix(name, "x-real-ip") || name == "forwarded"
+    };
+    let believed = |name: &HeaderName| peer.is_trusted_proxy && (name == FORWARDED_HOST || name == FORWARDED_PROTO);
+    headers::remove_hop_by_hop(request, |name| {
+        headers::is_relays_own(name) || (claims_origin(name) && !believed(name))
+    });
+
+    request.insert(FORWARDED_FOR, caller);
+    if let Some(host) = request.get(HOST).cloned() {
+        request.entry(FORWARDED_HOST).or_insert(host);
+    }
+    request.entry(FORWARDED_PROTO).or_insert(const { HeaderValue::from_static("http") });
+    request.insert(RELAY_REQUEST_ID, new_request_id());
+}
+
+/// Hosts share the relay's domain and certificate, so none may set anything that holds for its neighbours.
+pub fn prepare_response(response: &mut HeaderMap) {
+    headers::remove_hop_by_hop(response, |name| {
+        headers::is_relays_own(name) || name == STRICT_TRANSPORT_SECURITY || name == ALT_SVC
+    });
+    if response.get_all(SET_COOKIE).iter().any(names_a_domain) {
+        let kept: Vec<_> = response.get_all(SET_COOKIE).iter().filter(|it| !names_a_domain(it)).cloned().collect();
+        response.remove(SET_COOKIE);
+        response.extend(kept.into_iter().map(|cookie| (SET_COOKIE, cookie)));
+    }
+}
+
+fn names_a_domain(cookie: &HeaderValue) -> bool {
+    let attributes = cookie.as_bytes().split(|&byte| byte == b';').skip(1);
+    let mut names = attributes.filter_map(|attribute| attribute.split(|&byte| byte == b'=').next());
+    names.any(|name| name.trim_ascii().eq_ignore_ascii_case(b"domain"))
+}
+
+/// The nearest address that is not a trusted proxy's. Anything further off in `x-forwarded-for` is that party's claim.
+pub fn caller_address(request: &HeaderMap, peer: &Peer) -> IpAddr {
+    let mut address = peer.address;
+    if peer.is_trusted_proxy {
+        for hop in headers::list(request, FORWARDED_FOR).rev().map_while(|hop| hop.parse().ok()) {
+            address = hop;
+            if !peer.relay.settings.trusted_proxies.iter().any(|proxies| proxies.contains(&hop)) {
+                break;
+            }
+        }
+    }
+    address
+}
+
+pub fn address_value(address: IpAddr) -> HeaderValue {
+    HeaderValue::try_from(address.to_string()).expect("an address is valid in a header")
+}
+
+fn new_request_id() -> HeaderValue {
+    let mut digits = vec![0; 32];
+    hex::encode_to_slice(rand::random::<u128>().to_ne_bytes(), &mut digits).expect("16 bytes are 32 digits");
+    HeaderValue::from_maybe_shared(Bytes::from(digits)).expect("hex is valid in a header")
+}

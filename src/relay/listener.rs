@@ -1,0 +1,92 @@
+//! Accepting connections.
+
+use std::convert::Infallible;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::HeaderValue;
+use socket2::{Domain, TcpKeepalive, Type};
+use tokio::net::TcpListener;
+
+use super::connection::Connections;
+use super::{Settings, StartError, State};
+use crate::exchange::{Request, Response};
+
+/// Every host reconnects at once after a restart. The system lowers this to its own cap.
+const BACKLOG: i32 = 65_535;
+const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(50);
+/// Bytes that the kernel holds cannot be withdrawn or overtaken, so it gets few beyond those in flight.
+#[cfg(target_os = "linux")]
+const MAX_UNSENT: u32 = 256 * 1024;
+
+/// The other end of a connection, and the relay that it has reached.
+pub struct Peer {
+    pub relay: Arc<State>,
+    pub address: IpAddr,
+    pub address_header: HeaderValue,
+    pub is_trusted_proxy: bool,
+}
+
+pub struct Listener {
+    socket: TcpListener,
+    address: SocketAddr,
+}
+
+impl Listener {
+    pub fn tcp(setting: &'static str, address: SocketAddr, settings: &Settings) -> Result<Self, StartError> {
+        let bind = || {
+            // Accepted sockets inherit these options, which saves setting them on each.
+            let socket = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+            socket.set_reuse_address(true)?;
+            socket.set_nonblocking(true)?;
+            socket.set_tcp_nodelay(true)?;
+            socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(60)))?;
+            #[cfg(target_os = "linux")]
+            {
+                socket.set_tcp_user_timeout(Some(settings.timeouts.idle_timeout.min(Duration::from_secs(86_400))))?;
+                socket.set_tcp_notsent_lowat(MAX_UNSENT)?;
+            }
+            socket.bind(&address.into())?;
+            socket.listen(BACKLOG)?;
+            let socket = TcpListener::from_std(socket.into())?;
+            Ok(Self { address: socket.local_addr()?, socket })
+        };
+        bind().map_err(|source| StartError::Listen { setting, address: address.to_string(), source })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Serves each connection with `answer`. Dropping the future closes the port.
+    pub async fn accept<F: Future<Output = Response> + Send + 'static>(
+        self,
+        relay: &Arc<State>,
+        connections: &Connections,
+        answer: impl Fn(Arc<Peer>, Request) -> F + Copy + Send + Sync + Unpin + 'static,
+    ) -> Infallible {
+        loop {
+            match self.socket.accept().await {
+                Ok((socket, from)) => connections.serve(Box::new(socket), Peer::new(relay, from.ip()), answer),
+                Err(error) => {
+                    // Most likely descriptors have run out, and trying again at once would only spin.
+                    relay.faults.log("AcceptFailed", &error.to_string());
+                    tokio::time::sleep(PAUSE_AFTER_ERROR).await;
+                }
+            }
+        }
+    }
+}
+
+impl Peer {
+    fn new(relay: &Arc<State>, address: IpAddr) -> Self {
+        let address = address.to_canonical();
+        Self {
+            relay: relay.clone(),
+            address,
+            address_header: super::header_rules::address_value(address),
+            is_trusted_proxy: relay.settings.trusted_proxies.iter().any(|proxies| proxies.contains(&address)),
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! The relay.
+//!
+//! A caller's request passes `listener`, `connection`, `route` and `forward`, which finds the host's link in
+//! `registry`. A host's request to open a link passes `control` and `admission`, and ends in `registry`.
+
+mod admin;
+mod admission;
+mod buffer;
+mod connection;
+mod control;
+mod faults;
+mod forward;
+mod header_rules;
+mod listener;
+mod metrics;
+mod nonce;
+mod rate;
+mod registry;
+mod route;
+mod settings;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub use settings::{Limits, Settings, Timeouts};
+
+use self::admission::Admission;
+use self::connection::Connections;
+use self::faults::FaultLog;
+use self::listener::Listener;
+use self::metrics::Metrics;
+use self::registry::Registry;
+use crate::atproto::Resolver;
+use crate::gate::{Gate, Verifier};
+use crate::tls::Roots;
+
+/// How long links get to say goodbye, once requests have finished.
+const LINK_CLOSE_DEADLINE: Duration = Duration::from_secs(3);
+
+/// Why a relay could not start.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum StartError {
+    /// An address is taken or is not this machine's.
+    #[error("cannot listen on {address}; stop what is using it or choose another --{setting}")]
+    Listen {
+        /// The setting that names the address.
+        setting: &'static str,
+        /// The address.
+        address: String,
+        /// What the system said.
+        source: std::io::Error,
+    },
+    /// The outbound HTTP client could not be built.
+    #[error("cannot set up outbound HTTP")]
+    Client(#[from] reqwest::Error),
+    /// The metrics could not be registered.
+    #[error("cannot set up metrics")]
+    Metrics(#[from] prometheus::Error),
+}
+
+/// A relay that has its ports and is ready to [`run`](Self::run).
+pub struct Relay {
+    state: Arc<State>,
+    public: Listener,
+    admin: Listener,
+}
+
+/// What all connections share.
+struct State {
+    settings: Settings,
+    gate: Gate,
+    admission: Admission,
+    registry: Arc<Registry>,
+    metrics: Metrics,
+    faults: FaultLog,
+    /// Cancelled when shutdown begins.
+    draining: CancellationToken,
+    /// Connections that have left HTTP behind: links, and callers' upgrades.
+    upgraded: TaskTracker,
+}
+
+impl Relay {
+    /// Takes the ports. Call it within a Tokio runtime.
+    pub fn bind(settings: Settings) -> Result<Self, StartError> {
+        let public = Listener::tcp("listen", settings.listen, &settings)?;
+        let admin = Listener::tcp("admin-listen", settings.admin_listen, &settings)?;
+        let resolver = Resolver::new(settings.directory.clone(), &Roots::default())?;
+        let state = State {
+            gate: Gate::new(Verifier::new(resolver), &settings.hostname),
+            admission: Admission::new(&settings),
+            registry: Registry::new(&settings),
+            metrics: Metrics::new()?,
+            faults: FaultLog::default(),
+            draining: CancellationToken::new(),
+            upgraded: TaskTracker::new(),
+            settings,
+        };
+        Ok(Self { state: Arc::new(state), public, admin })
+    }
+
+    /// Where callers and hosts connect.
+    pub fn address(&self) -> SocketAddr {
+        self.public.address()
+    }
+
+    /// Where metrics are served.
+    pub fn admin_address(&self) -> SocketAddr {
+        self.admin.address()
+    }
+
+    /// Serves until `shutdown` completes. Then it reports not ready, stops accepting, finishes open requests,
+    /// closes the links and returns.
+    pub async fn run(self, shutdown: impl Future<Output = ()>) {
+        let Self { state, public, admin } = self;
+        let (callers, operators) = (Connections::default(), Connections::default());
+        let serve_and_drain = async {
+            tokio::select! {
+                () = shutdown => {}
+                never = public.accept(&state, &callers, route::answer) => match never {},
+            }
+            state.draining.cancel();
+            tracing::info!("shutting down: finishing open requests");
+            if !callers.close(state.settings.timeouts.shutdown_timeout).await {
+                tracing::warn!("some requests were still open at the shutdown deadline");
+            }
+            state.registry.close();
+            state.upgraded.close();
+            _ = tokio::time::timeout(LINK_CLOSE_DEADLINE, state.upgraded.wait()).await;
+        };
+        tokio::select! {
+            () = serve_and_drain => {}
+            never = admin.accept(&state, &operators, admin::answer) => match never {},
+            never = state.faults.report_counts() => match never {},
+        }
+        operators.close(Duration::ZERO).await;
+    }
+}

@@ -1,0 +1,218 @@
+//! Which links serve which label.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use foldhash::HashMap;
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::{Notify, oneshot};
+use tokio::time::Instant;
+
+use super::admission::Admitted;
+use super::{Limits, Settings};
+use crate::exchange::{Budget, ErrorName, Failure};
+use crate::identity::Label;
+use crate::link::{Budgets, Goodbye, Link};
+
+/// The newest link, and four stand-bys. Closing the older link at once would make two hosts with one key displace
+/// each other without pause.
+const MAX_LINKS: usize = 5;
+
+pub struct Registry {
+    /// A host lives while a link, a request or the grace after its leaving holds it.
+    hosts: RwLock<HashMap<Label, Weak<Host>>>,
+    pub budget: Arc<Budget>,
+    limits: Limits,
+    grace: Duration,
+    started: Instant,
+    is_closed: AtomicBool,
+}
+
+/// All that belongs to one label.
+pub struct Host {
+    label: Label,
+    registry: Arc<Registry>,
+    links: Mutex<Links>,
+    linked: Notify,
+    open_requests: AtomicUsize,
+    pub budgets: Budgets,
+}
+
+#[derive(Default)]
+struct Links {
+    /// Oldest first.
+    sessions: Vec<(Arc<Session>, oneshot::Sender<Goodbye>)>,
+    last_left: Option<Instant>,
+}
+
+/// One link, and what its host declared when it was admitted.
+pub struct Session {
+    pub link: Link,
+    pub admitted: Admitted,
+}
+
+impl Registry {
+    pub fn new(settings: &Settings) -> Arc<Self> {
+        Arc::new(Self {
+            hosts: RwLock::default(),
+            budget: Budget::new(settings.limits.max_total_queue),
+            limits: settings.limits.clone(),
+            grace: settings.timeouts.reconnect_grace,
+            started: Instant::now(),
+            is_closed: AtomicBool::new(false),
+        })
+    }
+
+    pub fn find(&self, label: &str) -> Option<Arc<Host>> {
+        self.hosts.read().get(label)?.upgrade()
+    }
+
+    /// A host to wait for. Just after a restart, any host may be on its way back.
+    pub fn expect(self: &Arc<Self>, label: &str) -> Option<Arc<Host>> {
+        if self.is_young() { Label::parse(label).map(|label| self.find_or_add(label)) } else { self.find(label) }
+    }
+
+    pub fn find_or_add(self: &Arc<Self>, label: Label) -> Arc<Host> {
+        let mut hosts = self.hosts.write();
+        let place = hosts.entry(label.clone()).or_default();
+        place.upgrade().unwrap_or_else(|| {
+            let budgets = Budgets {
+                requests: self.budget.share(self.limits.max_host_queue),
+                responses: self.budget.share(self.limits.max_host_unread),
+                relay: self.budget.clone(),
+            };
+            let (links, linked, open_requests) = Default::default();
+            let host = Arc::new(Host { label, registry: self.clone(), links, linked, open_requests, budgets });
+            *place = Arc::downgrade(&host);
+            host
+        })
+    }
+
+    /// Says goodbye on every link, and on any that registers later.
+    pub fn close(&self) {
+        self.is_closed.store(true, Relaxed);
+        let hosts: Vec<_> = self.hosts.read().values().filter_map(Weak::upgrade).collect();
+        for host in hosts {
+            host.links.lock().dismiss_down_to(0, Goodbye::SHUTDOWN);
+        }
+    }
+
+    fn is_young(&self) -> bool {
+        self.started.elapsed() < self.grace
+    }
+}
+
+impl Links {
+    fn serving(&self) -> Option<&Arc<Session>> {
+        self.sessions.iter().rev().map(|(session, _)| session).find(|session| session.link.is_open())
+    }
+
+    fn dismiss_down_to(&mut self, count: usize, goodbye: Goodbye) {
+        for (_, dismiss) in self.sessions.drain(..self.sessions.len().saturating_sub(count)) {
+            _ = dismiss.send(goodbye);
+        }
+    }
+}
+
+impl Host {
+    pub fn label(&self) -> &Label {
+        &self.label
+    }
+
+    /// Makes `link` the one that serves, for as long as the result is kept.
+    pub fn register(self: Arc<Self>, admitted: Admitted, link: Link) -> Registration {
+        let session = Arc::new(Session { link, admitted });
+        let (dismiss, goodbye) = oneshot::channel();
+        let mut links = self.links.lock();
+        links.sessions.reserve_exact(1);
+        links.sessions.push((session.clone(), dismiss));
+        if self.registry.is_closed.load(Relaxed) {
+            links.dismiss_down_to(0, Goodbye::SHUTDOWN);
+        }
+        links.dismiss_down_to(MAX_LINKS, Goodbye::DISPLACED);
+        drop(links);
+        self.linked.notify_waiters();
+        Registration { host: self, session, goodbye }
+    }
+
+    pub fn serving(&self) -> Option<Arc<Session>> {
+        self.links.lock().serving().cloned()
+    }
+
+    pub fn is_serving(&self, session: &Arc<Session>) -> bool {
+        self.links.lock().serving().is_some_and(|serving| Arc::ptr_eq(serving, session))
+    }
+
+    pub fn has_connected(&self) -> bool {
+        let links = self.links.lock();
+        links.last_left.is_some() || !links.sessions.is_empty()
+    }
+
+    /// Whether a link is likely to come soon.
+    pub fn is_expected(&self) -> bool {
+        let links = self.links.lock();
+        let left_lately = links.last_left.is_some_and(|when| when.elapsed() < self.registry.grace);
+        left_lately || !links.sessions.is_empty() || self.registry.is_young()
+    }
+
+    /// Completes once a link serves.
+    pub async fn linked(&self) {
+        let linked = self.linked.notified();
+        if self.serving().is_none() {
+            linked.await;
+        }
+    }
+
+    pub fn take_slot(self: Arc<Self>) -> Result<Slot, Failure> {
+        let limit = self.registry.limits.max_host_requests.get();
+        let (others, slot) = (self.open_requests.fetch_add(1, Relaxed), Slot(self));
+        let busy = || ErrorName::HostBusy.because(format!("the host has {limit} open requests; nothing was sent"));
+        if others < limit { Ok(slot) } else { Err(busy()) }
+    }
+}
+
+impl Drop for Host {
+    fn drop(&mut self) {
+        let mut hosts = self.registry.hosts.write();
+        // A successor may have taken the label already.
+        if hosts.get(&self.label).is_some_and(|host| host.strong_count() == 0) {
+            hosts.remove(&self.label);
+        }
+    }
+}
+
+/// One of a host's open or waiting requests.
+pub struct Slot(Arc<Host>);
+
+impl Slot {
+    pub fn host(&self) -> &Host {
+        &self.0
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.0.open_requests.fetch_sub(1, Relaxed);
+    }
+}
+
+/// A link's place in the registry.
+pub struct Registration {
+    host: Arc<Host>,
+    pub session: Arc<Session>,
+    /// Says when and why the link must close.
+    pub goodbye: oneshot::Receiver<Goodbye>,
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let mut links = self.host.links.lock();
+        links.sessions.retain(|(session, _)| !Arc::ptr_eq(session, &self.session));
+        links.last_left = Some(Instant::now());
+        if links.sessions.is_empty() {
+            let host = self.host.clone();
+            tokio::spawn(async move { tokio::time::sleep(host.registry.grace).await });
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Every setting of the relay, each with its default and its reason. The command line, the variables and the
+//! config file are all derived from these fields.
+
+use std::net::SocketAddr;
+use std::num::{NonZeroU32, NonZeroUsize};
+use std::time::Duration;
+
+use ipnet::IpNet;
+
+use crate::atproto::DirectorySettings;
+use crate::identity::DidKey;
+use crate::settings::{duration, duration_or_zero, hostname, size};
+
+/// How a [`Relay`](super::Relay) runs. Start from `Settings::default()`.
+#[derive(Debug, Clone, clap::Args)]
+#[non_exhaustive]
+pub struct Settings {
+    /// The relay's public name; hosts are reached at <label>.<hostname>
+    #[arg(long, value_name = "NAME", default_value = "localhost", value_parser = hostname)]
+    pub hostname: String,
+    /// Where callers and hosts connect
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8080", value_parser = listen_address)]
+    pub listen: SocketAddr,
+    /// Where /metrics, /healthz and /readyz are served; keep it private
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9464", value_parser = listen_address)]
+    pub admin_listen: SocketAddr,
+    /// Proxies whose x-forwarded-* headers are believed, as addresses or CIDR blocks
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = network)]
+    pub trusted_proxies: Vec<IpNet>,
+    /// Admit only these keys [default: any key]
+    #[arg(long, value_name = "DID", value_delimiter = ',', value_parser = |text: &str| text.trim().parse::<DidKey>())]
+    pub allowed_dids: Vec<DidKey>,
+    /// Deadlines.
+    #[command(flatten)]
+    pub timeouts: Timeouts,
+    /// Bounds on sizes, counts and rates.
+    #[command(flatten)]
+    pub limits: Limits,
+    /// How token issuers are resolved.
+    #[command(flatten)]
+    pub directory: DirectorySettings,
+}
+
+/// The relay's deadlines.
+#[derive(Debug, Clone, clap::Args)]
+#[command(next_help_heading = "Deadlines")]
+#[non_exhaustive]
+pub struct Timeouts {
+    /// How long a host has to sign and return a nonce
+    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = duration)]
+    pub nonce_ttl: Duration,
+    /// How long a host has to start its answer, from the end of the request
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = duration)]
+    pub request_timeout: Duration,
+    /// How long a request waits for a host that has just left; under the 10 s that callers wait
+    #[arg(long, value_name = "DURATION", default_value = "8s", value_parser = duration_or_zero)]
+    pub reconnect_grace: Duration,
+    /// How long a request's head may take to arrive
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = duration)]
+    pub head_timeout: Duration,
+    /// How long a buffered body may take to arrive, plus a second for each 64 KiB that has arrived
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = duration)]
+    pub body_timeout: Duration,
+    /// How long a caller's connection may go unused or unread; above the idle time of common proxies
+    #[arg(long, value_name = "DURATION", default_value = "150s", value_parser = duration)]
+    pub idle_timeout: Duration,
+    /// How long open requests get to finish at shutdown
+    #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = duration_or_zero)]
+    pub shutdown_timeout: Duration,
+}
+
+/// The relay's bounds on sizes, counts and rates.
+#[derive(Debug, Clone, clap::Args)]
+#[command(next_help_heading = "Limits")]
+#[non_exhaustive]
+pub struct Limits {
+    /// A request's target and headers
+    #[arg(long, value_name = "SIZE", default_value = "32KiB", value_parser = size)]
+    pub max_head: usize,
+    /// A nonce request or a registration, which are read before the key is proven
+    #[arg(long, value_name = "SIZE", default_value = "16KiB", value_parser = size)]
+    pub max_registration: usize,
+    /// Signatures in one registration
+    #[arg(long, value_name = "COUNT", default_value = "8")]
+    pub max_signatures: NonZeroUsize,
+    /// A callback's body; market receivers read no more
+    #[arg(long, value_name = "SIZE", default_value = "2MiB", value_parser = size)]
+    pub max_callback_body: usize,
+    /// Any other request body on the json link, which cannot stream
+    #[arg(long, value_name = "SIZE", default_value = "32MiB", value_parser = size)]
+    pub max_json_body: usize,
+    /// Open or waiting requests per host
+    #[arg(long, value_name = "COUNT", default_value = "1024")]
+    pub max_host_requests: NonZeroUsize,
+    /// Request bodies queued per host; one larger body may pass alone
+    #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = size)]
+    pub max_host_queue: usize,
+    /// Answers per host that callers have not read yet
+    #[arg(long, value_name = "SIZE", default_value = "128MiB", value_parser = size)]
+    pub max_host_unread: usize,
+    /// All queues of all hosts together
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = size)]
+    pub max_total_queue: usize,
+    /// Registrations a second from one address (IPv6: one /64); 0 turns the limit off
+    #[arg(long, value_name = "COUNT", default_value = "100")]
+    pub registration_rate: u32,
+    /// Registrations at once from one address [default: 20 times the rate]
+    #[arg(long, value_name = "COUNT")]
+    pub registration_burst: Option<NonZeroU32>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        crate::settings::defaults()
+    }
+}
+
+fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let address = match text.split_once(':') {
+        Some(("", port)) if !port.starts_with(':') => format!("0.0.0.0:{port}").parse(),
+        Some(("localhost", port)) => format!("127.0.0.1:{port}").parse(),
+        _ => text.parse(),
+    };
+    address.map_err(|_| "write an address and a port, such as 127.0.0.1:8080 or [::]:8080")
+}
+
+fn network(text: &str) -> Result<IpNet, &'static str> {
+    let text = text.trim();
+    let network = text.parse().or_else(|_| text.parse::<std::net::IpAddr>().map(IpNet::from));
+    network.map_err(|_| "write an address or a block, such as 10.0.0.1 or 10.0.0.0/8")
+}
