@@ -5,6 +5,7 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use keyrelay::Transport::{self, H2, Json};
 use keyrelay::identity::{HighS, Label};
 
 use crate::callers::{self, Turn};
@@ -15,21 +16,24 @@ use crate::{Options, workload};
 
 const CONNECTIONS: usize = 64;
 /// Signed before each turn, since signing costs more than the relay's whole work.
-const NEW_TOKENS_PER_TURN: usize = 20_000;
+const NEW_TOKENS_PER_TURN: usize = 6000;
 const WARM_UP: Duration = Duration::from_millis(300);
 
 #[derive(Clone, Copy)]
 enum Setup {
     HaProxy,
-    Relay { hosts: usize, new_tokens: bool },
+    Relay { transport: Transport, hosts: usize, new_tokens: bool },
 }
 
-const ROWS: [(&str, Setup); 5] = [
+const ROWS: [(&str, Setup); 8] = [
     ("HAProxy, verifying nothing", Setup::HaProxy),
-    ("json, 1 host, reused token", Setup::Relay { hosts: 1, new_tokens: false }),
-    ("json, 1,000 hosts, reused token", Setup::Relay { hosts: 1000, new_tokens: false }),
-    ("json, 1 host, new tokens", Setup::Relay { hosts: 1, new_tokens: true }),
-    ("json, 1,000 hosts, new tokens", Setup::Relay { hosts: 1000, new_tokens: true }),
+    ("json, 1 host, reused token", Setup::Relay { transport: Json, hosts: 1, new_tokens: false }),
+    ("json, 1,000 hosts, reused token", Setup::Relay { transport: Json, hosts: 1000, new_tokens: false }),
+    ("json, 1 host, new tokens", Setup::Relay { transport: Json, hosts: 1, new_tokens: true }),
+    ("json, 1,000 hosts, new tokens", Setup::Relay { transport: Json, hosts: 1000, new_tokens: true }),
+    ("h2, 1 host, reused token", Setup::Relay { transport: H2, hosts: 1, new_tokens: false }),
+    ("h2, 1,000 hosts, reused token", Setup::Relay { transport: H2, hosts: 1000, new_tokens: false }),
+    ("h2, 1 host, new tokens", Setup::Relay { transport: H2, hosts: 1, new_tokens: true }),
 ];
 
 struct Row {
@@ -50,9 +54,9 @@ impl Row {
                 let label = testkit::new_key().did_key().label();
                 (Subject::haproxy(origin.address).await?, vec![label], false, Box::new(origin))
             }
-            Setup::Relay { hosts, new_tokens } => {
-                let relay = Subject::keyrelay(options).await?;
-                let hosts = Hosts::start(relay.address, hosts).await?;
+            Setup::Relay { transport, hosts, new_tokens } => {
+                let relay = Subject::keyrelay(options, transport).await?;
+                let hosts = Hosts::start(relay.address, transport, hosts).await?;
                 (relay, hosts.labels.clone(), new_tokens, Box::new(hosts))
             }
         };
@@ -115,9 +119,12 @@ pub async fn run(options: &Options) -> Result<()> {
 fn signature_check() -> Result<f64> {
     let key = testkit::new_key();
     let signed: Vec<_> = (0..2000u32).map(u32::to_be_bytes).map(|message| (message, key.sign(&message))).collect();
+    // On the relay's core, since the two may differ in speed.
+    crate::subjects::move_to_core(0)?;
     let started = Instant::now();
     for (message, signature) in &signed {
         ensure!(black_box(key.did_key()).verifies(message, signature, HighS::Accept));
     }
-    Ok(started.elapsed().as_secs_f64() * 1e6 / signed.len() as f64)
+    let each = started.elapsed().as_secs_f64() * 1e6 / signed.len() as f64;
+    crate::subjects::move_to_core(1).map(|()| each)
 }

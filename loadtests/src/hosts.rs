@@ -3,7 +3,9 @@
 use std::net::SocketAddr;
 
 use anyhow::{Context, Result, ensure};
-use futures_util::{FutureExt, SinkExt, StreamExt, TryStreamExt, stream};
+use futures_util::{FutureExt, SinkExt, StreamExt, TryFutureExt, TryStreamExt, stream};
+use keyrelay::Transport;
+use keyrelay::host::{Event, Host};
 use keyrelay::identity::{Label, SecretKey};
 use memchr::memmem;
 use testkit::Task;
@@ -24,9 +26,10 @@ pub struct Hosts {
 }
 
 impl Hosts {
-    pub async fn start(relay: SocketAddr, count: usize) -> Result<Self> {
+    pub async fn start(relay: SocketAddr, transport: Transport, count: usize) -> Result<Self> {
         let keys: Vec<_> = (0..count).map(|_| testkit::new_key()).collect();
-        let started = stream::iter(&keys).map(|key| json_host(relay, key)).buffer_unordered(REGISTERING_AT_ONCE);
+        let started =
+            stream::iter(&keys).map(|key| start_host(relay, transport, key)).buffer_unordered(REGISTERING_AT_ONCE);
         Ok(Self {
             _tasks: started.try_collect().await?,
             labels: keys.iter().map(|key| key.did_key().label()).collect(),
@@ -34,6 +37,28 @@ impl Hosts {
     }
 }
 
+async fn start_host(relay: SocketAddr, transport: Transport, key: &SecretKey) -> Result<Task<Result<()>>> {
+    if transport == Transport::Json {
+        return json_host(relay, key).await;
+    }
+    let (events, mut first) = tokio::sync::mpsc::channel(1);
+    let host = Host::new(relay.to_string().parse().map_err(anyhow::Error::msg)?, key.clone()).transport(transport);
+    let answer = async |request: keyrelay::Request| {
+        let is_good =
+            request.headers().contains_key("x-relay-caller") && request.into_body().read(usize::MAX).await.is_ok();
+        let answer = http::Response::builder().status(if is_good { 200 } else { 400 });
+        let answer = answer.header("content-type", "application/json").header("content-length", ANSWER.len());
+        answer.body(ANSWER.into()).unwrap_or_default()
+    };
+    let task = Task::spawn(
+        host.on_event(move |event| _ = events.try_send(event)).run(answer, std::future::pending()).err_into(),
+    );
+    let event = first.recv().await;
+    ensure!(matches!(event, Some(Event::Connected { .. })), "a host did not connect: {event:?}");
+    Ok(task)
+}
+
+/// Written by hand, because parsing whole frames would make this side the bottleneck.
 async fn json_host(relay: SocketAddr, key: &SecretKey) -> Result<Task<Result<()>>> {
     let mut socket = DeployedHost::register(relay, key, &[]).await?.socket;
     let (find_id, find_stamp) = (memmem::Finder::new(r#""requestId":""#), memmem::Finder::new("x-relay-caller"));

@@ -1,6 +1,7 @@
 //! Measures the relay beside its peers. The program under test has core 0 to itself; this one takes core 1.
 //! Tables go to standard output as Markdown, progress to standard error.
 
+mod bulk;
 mod callbacks;
 mod callers;
 mod hosts;
@@ -12,7 +13,7 @@ mod workload;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::{Parser, ValueEnum};
 
 #[global_allocator]
@@ -27,10 +28,10 @@ struct Options {
     #[arg(long)]
     keyrelay: Option<PathBuf>,
     /// Turns that each row gets; its figure is their median
-    #[arg(long, default_value = "5")]
+    #[arg(long, default_value = "9")]
     rounds: std::num::NonZeroUsize,
     /// The length of a turn
-    #[arg(long, default_value = "2s", value_parser = keyrelay::settings::duration)]
+    #[arg(long, default_value = "1s", value_parser = keyrelay::settings::duration)]
     turn: Duration,
     /// Only the rows whose names hold one of these
     #[arg(long)]
@@ -42,6 +43,9 @@ enum Part {
     Callbacks,
     Idle,
     Stalled,
+    Bulk,
+    LongPath,
+    StalledStreams,
 }
 
 impl Options {
@@ -58,12 +62,13 @@ impl Options {
 async fn main() -> Result<()> {
     let options = Options::parse();
     rlimit::increase_nofile_limit(u64::MAX)?;
-    let mut cores = rustix::thread::CpuSet::new();
-    cores.set(1);
-    rustix::thread::sched_setaffinity(None, &cores).context("the load tests need two cores")?;
+    subjects::move_to_core(1)?;
     for part in if options.parts.is_empty() { Part::value_variants() } else { &options.parts } {
         match part {
             Part::Callbacks => callbacks::run(&options).await?,
+            Part::Bulk => bulk::cost(&options).await?,
+            Part::LongPath => bulk::long_path(&options).await?,
+            Part::StalledStreams => bulk::stalled_streams(&options).await?,
             Part::Idle => memory::idle_hosts(&options).await?,
             Part::Stalled => memory::stalled_host(&options).await?,
         }

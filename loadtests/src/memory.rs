@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use futures_util::future::join_all;
+use keyrelay::Transport;
+use strum::VariantArray;
 use testkit::deployed::DeployedHost;
 use tokio::time::{sleep, timeout};
 
@@ -20,9 +22,16 @@ const MIB: f64 = (1 << 20) as f64;
 pub async fn idle_hosts(options: &Options) -> Result<()> {
     let columns = ["link", "CPU µs per registration", "KiB per idle host", "KiB after a callback each"];
     report::heading("10,000 hosts", &columns);
-    let relay = Subject::keyrelay(options).await?;
+    for &transport in Transport::VARIANTS.iter().filter(|transport| options.wants(&transport.to_string())) {
+        idle_hosts_on(options, transport).await?;
+    }
+    Ok(())
+}
+
+async fn idle_hosts_on(options: &Options, transport: Transport) -> Result<()> {
+    let relay = Subject::keyrelay(options, transport).await?;
     let (cpu, memory) = (relay.process.cpu_time()?, relay.process.memory()?);
-    let hosts = Hosts::start(relay.address, IDLE_HOSTS).await?;
+    let hosts = Hosts::start(relay.address, transport, IDLE_HOSTS).await?;
     let registration = (relay.process.cpu_time()? - cpu).as_secs_f64() * 1e6 / IDLE_HOSTS as f64;
     let per_host = async || {
         sleep(Duration::from_secs(3)).await;
@@ -34,15 +43,15 @@ pub async fn idle_hosts(options: &Options) -> Result<()> {
     let requests: Vec<_> = hosts.labels.iter().map(|host| workload::callback(&caller, host, &body)).collect();
     callers::drive(&mut callers::connect(relay.address, 64).await?, &requests, IDLE_HOSTS, Duration::from_secs(60))
         .await?;
-    report::row(&["json", &format!("{registration:.0}"), &idle, &per_host().await?]);
+    report::row(&[&transport.to_string(), &format!("{registration:.0}"), &idle, &per_host().await?]);
     Ok(())
 }
 
 pub async fn stalled_host(options: &Options) -> Result<()> {
-    let relay = Subject::keyrelay(options).await?;
+    let relay = Subject::keyrelay(options, Transport::Json).await?;
     let (caller, stalled_key) = (testkit::new_key(), testkit::new_key());
     let _never_reads = DeployedHost::register(relay.address, &stalled_key, &[]).await?;
-    let healthy = Hosts::start(relay.address, 1).await?;
+    let healthy = Hosts::start(relay.address, Transport::Json, 1).await?;
     let probe = [workload::callback(&caller, &healthy.labels[0], &workload::bid(workload::BID_LEN))];
     let healthy_p99 = async || {
         let turn =

@@ -5,10 +5,19 @@ use std::net::SocketAddr;
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use keyrelay::Transport;
+use keyrelay::identity::Label;
 use testkit::http::free_address;
 use testkit::process::Process;
 
 use crate::Options;
+
+/// Pins this thread, and the programs that it starts from now on.
+pub fn move_to_core(core: usize) -> Result<()> {
+    let mut cores = rustix::thread::CpuSet::new();
+    cores.set(core);
+    rustix::thread::sched_setaffinity(None, &cores).context("the load tests need two cores")
+}
 
 pub struct Subject {
     pub process: Process,
@@ -24,7 +33,7 @@ impl Subject {
     }
 
     /// Default settings, except that all hosts here share one address.
-    pub async fn keyrelay(options: &Options) -> Result<Self> {
+    pub async fn keyrelay(options: &Options, _transport: Transport) -> Result<Self> {
         let address = free_address()?;
         let flags = format!(
             "serve --listen {address} --admin-listen 127.0.0.1:0 --registration-rate 0 --plc-url http://127.0.0.1:1"
@@ -42,5 +51,43 @@ impl Subject {
         );
         std::fs::write(&config, text)?;
         Self::start("haproxy", &["-db", "-f", &config.path().to_string_lossy()], address).await
+    }
+}
+
+/// A server on core 0, and on core 1 the client that joins it to an origin.
+pub struct Tunnel {
+    pub server: Subject,
+    pub client: Process,
+    pub label: Label,
+}
+
+impl Tunnel {
+    /// The link is dialled at `via`.
+    pub async fn expose(
+        options: &Options,
+        via: SocketAddr,
+        relay: Subject,
+        origin: SocketAddr,
+        transport: Transport,
+    ) -> Result<Self> {
+        let flags = format!("expose {origin} --relay http://{via} --transport {transport}");
+        let client = Process::start(options.keyrelay()?, flags.split(' '))?;
+        let label = client.line(0).await?.split(['/', '.']).find_map(Label::parse).context("no label")?;
+        Ok(Self { server: relay, client, label })
+    }
+
+    /// Plain TCP with `nodelay`, as its documentation advises for latency.
+    pub async fn rathole(origin: SocketAddr) -> Result<Self> {
+        let (control, address, config) = (free_address()?, free_address()?, tempfile::NamedTempFile::new()?);
+        let text = format!(
+            "[server]\nbind_addr = '{control}'\n[server.services.web]\ntoken = 't'\nnodelay = true\nbind_addr = '{address}'\n\
+             [client]\nremote_addr = '{control}'\n[client.services.web]\ntoken = 't'\nnodelay = true\nlocal_addr = '{origin}'\n"
+        );
+        std::fs::write(&config, text)?;
+        let config = config.path().to_string_lossy();
+        let server = Subject::start("rathole", &["--server", &config], control).await?;
+        let client = Process::start("rathole", ["--client", &config])?;
+        testkit::until("rathole's client", async || testkit::http::connect(address).await.is_ok()).await?;
+        Ok(Self { server: Subject { address, ..server }, client, label: testkit::new_key().did_key().label() })
     }
 }

@@ -1,10 +1,7 @@
 //! Which addresses an outbound fetch may reach.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::task::{Context, Poll};
 
-use futures_util::future::BoxFuture;
-use hyper_util::client::legacy::connect::dns;
 use ipnet::{Ipv4Net, Ipv6Net};
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 
@@ -95,21 +92,6 @@ impl Resolve for AddressGuard {
     fn resolve(&self, name: Name) -> Resolving {
         let guard = *self;
         Box::pin(async move { Ok(Box::new(guard.look_up(name.as_str()).await?.into_iter()) as Addrs) })
-    }
-}
-
-impl tower_service::Service<dns::Name> for AddressGuard {
-    type Response = std::vec::IntoIter<SocketAddr>;
-    type Error = AddressError;
-    type Future = BoxFuture<'static, Result<Self::Response, AddressError>>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), AddressError>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, name: dns::Name) -> Self::Future {
-        let guard = *self;
-        Box::pin(async move { guard.look_up(name.as_str()).await.map(Vec::into_iter) })
     }
 }
 

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::Once;
 
 use anyhow::{Context, Result};
+use keyrelay::Transport;
 use keyrelay::atproto::DirectorySettings;
 use keyrelay::client::RelayUrl;
 use keyrelay::files;
@@ -78,12 +79,19 @@ impl ClientArgs {
 pub struct HostArgs {
     #[command(flatten)]
     pub client: ClientArgs,
+    /// The kind of link: auto, h2 or json. auto takes h2, and falls back to json
+    #[arg(long, value_name = "KIND", default_value = "auto", value_parser = transport)]
+    transport: std::option::Option<Transport>,
     /// Also accept tokens addressed to this DID, such as your repo's; only verified callbacks then arrive
     #[arg(long, value_name = "DID", value_parser = Did::without_fragment)]
     audience: Vec<Did>,
     /// Used only with a relay that does not verify callbacks.
     #[command(flatten)]
     directory: DirectorySettings,
+}
+
+fn transport(name: &str) -> Result<Option<Transport>, &'static str> {
+    if name == "auto" { Ok(None) } else { name.parse().map(Some).map_err(|_| "write auto, h2 or json") }
 }
 
 impl HostArgs {
@@ -93,6 +101,7 @@ impl HostArgs {
         let hint = hint(&key);
         let host = Host::new(self.client.relay(), key).roots(roots).directory(self.directory.clone());
         let host = self.audience.iter().cloned().fold(host, Host::audience);
+        let host = self.transport.into_iter().fold(host, Host::transport);
         let (url, relay, first) = (host.url(), self.client.relay(), Once::new());
         Ok(host.on_event(move |event| match event {
             Event::Connected { transport, .. } => {

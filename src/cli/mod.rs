@@ -3,6 +3,7 @@
 mod call;
 mod client_args;
 mod config;
+mod connect;
 mod expose;
 mod key;
 mod listen;
@@ -34,6 +35,8 @@ enum Command {
     Expose(expose::Args),
     /// Sign and post a callback
     Call(call::Args),
+    /// Join standard input and output to a host's TCP port, as SSH's ProxyCommand
+    Connect(connect::Args),
     /// Make or show a key
     #[command(subcommand)]
     Key(key::Command),
@@ -55,6 +58,7 @@ fn run() -> Result<ExitCode> {
         Command::Listen(args) => process::run_client(listen::run(args))?,
         Command::Expose(args) => process::run_client(expose::run(args))?,
         Command::Call(args) => process::run_client(call::run(args))?,
+        Command::Connect(args) => process::run_client(connect::run(args))?,
         Command::Key(command) => key::run(command)?,
         Command::Token(args) => process::run_client(token::run(args))?,
     }

@@ -39,6 +39,7 @@ pub fn shutdown_signal() -> Result<impl Future<Output = ()>> {
     };
     Ok(async move {
         next_signal().await;
+        tracing::info!("stopping once open requests have finished; signal again to stop now");
         tokio::spawn(async move {
             next_signal().await;
             std::process::exit(130);

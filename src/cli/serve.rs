@@ -32,9 +32,8 @@ pub fn run(args: Args) -> Result<()> {
     let _log = logging::start(args.log_format, args.log_level);
     process::run(args.workers, async {
         let shutdown = process::shutdown_signal()?;
-        let hostname = args.settings.hostname.clone();
         let relay = Relay::bind(args.settings)?;
-        let url = format!("http://{hostname}:{}", relay.address().port());
+        let url = relay.url();
         info!("listening on {} as {url}", relay.address());
         info!("metrics are at http://{}/metrics", relay.admin_address());
         let flag = if url == super::client_args::DEFAULT_RELAY { String::new() } else { format!(" --relay {url}") };

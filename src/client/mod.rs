@@ -2,18 +2,25 @@
 
 mod caller;
 mod relay_url;
+pub(crate) mod tunnel;
 
 pub use caller::{CallError, Caller, Destination, Target};
 pub use relay_url::RelayUrl;
+pub use tunnel::{Tunnel, TunnelError};
 
 use std::time::Duration;
 
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use url::Url;
 
 use crate::atproto::{AddressGuard, is_localhost};
+use crate::exchange::Body;
+use crate::text::excerpt;
 use crate::tls::Roots;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
+const MAX_REPLY_LEN: usize = 64 * 1024;
 
 /// A client for a server that the user has named. It follows no redirect, since its requests carry tokens.
 pub(crate) fn http_client(server: &Url, roots: &Roots) -> reqwest::Result<reqwest::Client> {
@@ -38,4 +45,19 @@ pub(crate) fn parse_server(text: &str) -> Result<Url, String> {
     }
     let plain = crate::settings::http_url(&format!("http://{text}"))?;
     if is_loopback(&plain) { Ok(plain) } else { crate::settings::http_url(&format!("https://{text}")) }
+}
+
+/// The name and message of an XRPC error, if the response is one.
+pub(crate) async fn read_error(response: reqwest::Response) -> Option<String> {
+    #[derive(Deserialize)]
+    struct XrpcError {
+        error: String,
+        #[serde(default)]
+        message: String,
+    }
+    read_json(response).await.map(|XrpcError { error, message }| excerpt(&format!("{error}: {message}")))
+}
+
+pub(crate) async fn read_json<T: DeserializeOwned>(response: reqwest::Response) -> Option<T> {
+    serde_json::from_slice(&Body::stream(reqwest::Body::from(response)).read(MAX_REPLY_LEN).await.ok()?).ok()
 }

@@ -4,10 +4,11 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use http_body::{Frame, SizeHint};
 use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Limited};
+use http_body_util::{BodyExt, BodyStream, Limited, StreamBody};
 
 use super::Socket;
 
@@ -75,6 +76,11 @@ impl Body {
                 error
             })),
         }
+    }
+
+    /// Runs `first` to its end when the body is first read.
+    pub(crate) fn after(self, first: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self::stream(StreamBody::new(first.map(|()| BodyStream::new(self)).flatten_stream()))
     }
 
     pub(crate) fn take_takeover(&mut self) -> Option<Takeover> {

@@ -43,6 +43,10 @@ impl Charge {
         Self { budget: budget.clone(), bytes: 0 }
     }
 
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     /// Whether this message may grow. Only what others hold counts, so one that is over the limit passes alone.
     pub fn has_room(&self) -> bool {
         self.budget.levels().all(|level| level.used().saturating_sub(self.bytes) < level.limit)

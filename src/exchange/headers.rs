@@ -93,3 +93,15 @@ pub fn set_upgrade(headers: &mut HeaderMap, protocol: HeaderValue) {
     headers.insert(CONNECTION, HeaderValue::from_static("upgrade"));
     headers.insert(UPGRADE, protocol);
 }
+
+/// Removes an upgrade's two headers, and returns its protocol.
+pub fn take_upgrade(headers: &mut HeaderMap) -> Option<HeaderValue> {
+    let protocol = headers.remove(UPGRADE)?;
+    let is_meant = lists(headers, CONNECTION, "upgrade");
+    remove_hop_by_hop(headers, |_| false);
+    is_meant.then_some(protocol)
+}
+
+pub fn expects_continue(headers: &HeaderMap) -> bool {
+    lists(headers, EXPECT, "100-continue")
+}

@@ -4,6 +4,7 @@ mod body;
 mod budget;
 mod failure;
 pub(crate) mod headers;
+mod http1;
 mod socket;
 pub(crate) mod websocket;
 
@@ -15,8 +16,9 @@ pub(crate) use body::Takeover;
 pub use body::{Body, BodyError};
 pub(crate) use budget::{Budget, Charge};
 pub use failure::{ErrorName, Failure};
+pub(crate) use http1::Http1Client;
 pub use socket::{Io, Socket};
-pub(crate) use socket::{Observed, Observer, prepend};
+pub(crate) use socket::{Observed, Observer, prepend, reset, splice};
 
 /// A request as links carry it: its URI is a path and query, and its `Host` is a header.
 pub type Request = http::Request<Body>;

@@ -1,15 +1,18 @@
 //! Byte streams of any kind.
 
+use std::any::Any;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
-/// Anything that carries bytes both ways.
-pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
+const SPLICE_BUFFER_LEN: usize = 64 * 1024;
 
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
+/// Anything that carries bytes both ways.
+pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + Any {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin + Any> Io for T {}
 
 /// A connection, or a stream within one.
 pub type Socket = Box<dyn Io>;
@@ -23,10 +26,29 @@ pub(crate) fn prepend(early: &[u8], socket: Socket) -> Socket {
     Box::new(tokio::io::join(io::Cursor::new(early.to_vec()).chain(reader), writer))
 }
 
+/// Copies both ways until both directions have ended. If one side breaks, the other is reset.
+pub(crate) async fn splice(mut one: Socket, mut other: Socket) {
+    let copied = tokio::io::copy_bidirectional_with_sizes(&mut one, &mut other, SPLICE_BUFFER_LEN, SPLICE_BUFFER_LEN);
+    if copied.await.is_err() {
+        [one, other].into_iter().for_each(reset);
+    }
+}
+
+/// Closes a socket so that its peer sees an error, not an end. Dropping does that for all but plain TCP.
+pub(crate) fn reset(socket: Socket) {
+    if let Some(socket) = (&*socket as &dyn Any).downcast_ref::<tokio::net::TcpStream>() {
+        _ = socket.set_zero_linger();
+    }
+}
+
 /// Hears of a socket's activity, which a protocol library that owns the socket would hide.
 pub(crate) trait Observer: Unpin {
-    fn read(&mut self, bytes: usize);
-    fn tried_write(&mut self, _is_blocked: bool) {}
+    fn read(&mut self, _bytes: usize) {}
+
+    /// Sees how a write went, and says what the writer is told.
+    fn wrote(&mut self, _cx: &mut Context<'_>, outcome: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
+        outcome
+    }
 }
 
 pub(crate) struct Observed<O> {
@@ -56,8 +78,7 @@ impl<O: Observer> AsyncWrite for Observed<O> {
         let socket = Pin::new(&mut self.socket);
         let written =
             if let [only] = bufs { socket.poll_write(cx, only) } else { socket.poll_write_vectored(cx, bufs) };
-        self.observer.tried_write(written.is_pending());
-        written
+        self.observer.wrote(cx, written)
     }
 
     fn is_write_vectored(&self) -> bool {

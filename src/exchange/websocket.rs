@@ -13,7 +13,9 @@ use super::{Body, ErrorName, Failure, Io, Response, headers};
 use crate::identity::BASE64;
 
 const MAX_REASON_LEN: usize = 123;
-const CLOSE_DEADLINE: Duration = Duration::from_secs(2);
+pub const BRIEF_CLOSE: Duration = Duration::from_secs(2);
+/// For a peer that may still be reading a long backlog, which hanging up could destroy.
+pub const PATIENT_CLOSE: Duration = Duration::from_secs(30);
 
 /// A well-formed request to open a WebSocket.
 pub struct Handshake(HeaderValue);
@@ -49,13 +51,13 @@ fn base64_value(bytes: &[u8]) -> HeaderValue {
     HeaderValue::try_from(BASE64.encode(bytes)).expect("base64 is valid in a header")
 }
 
-/// Says why the socket is closing, and waits a moment for the peer's reply. A code that may not be sent becomes 1000.
-pub async fn close(socket: &mut WebSocketStream<impl Io>, code: u16, reason: &str) {
+/// Says why the socket is closing, and waits for the peer's reply. A code that may not be sent becomes 1000.
+pub async fn close(socket: &mut WebSocketStream<impl Io>, code: u16, reason: &str, patience: Duration) {
     let code = CloseCode::try_from(code).ok().filter(|code| !code.is_reserved()).unwrap_or(CloseCode::NORMAL_CLOSURE);
     let message = Message::close(Some(code), &reason[..reason.floor_char_boundary(MAX_REASON_LEN)]);
     let closing = async {
         _ = socket.feed(message).await;
         socket.close().await
     };
-    _ = tokio::time::timeout(CLOSE_DEADLINE, closing).await;
+    _ = tokio::time::timeout(patience, closing).await;
 }

@@ -2,22 +2,25 @@
 
 use std::time::Duration;
 
-use http::StatusCode;
+use http::{HeaderMap, HeaderValue, StatusCode};
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
+use tokio::time::timeout;
 use url::Url;
 
 use super::Host;
-use crate::exchange::{Body, Socket, websocket};
+use super::link::HostLink;
+use crate::client::{read_error, read_json};
+use crate::exchange::{Socket, headers, websocket};
 use crate::identity::Grant;
 use crate::link::registration::{NONCE_METHOD, NONCE_PATH, Nonce, Registration, SUBSCRIBE_METHOD, decode_nonce};
-use crate::link::{Ended, json};
-use crate::text::{causes, excerpt};
+use crate::link::{Ended, Transport, h2, json};
+use crate::text::causes;
 
 const DEADLINE: Duration = Duration::from_secs(15);
 /// Also how long the link lasts on a relay that closes links when their tokens expire.
 const TOKEN_LIFE: Duration = Duration::from_secs(300);
-const MAX_REPLY_LEN: usize = 16 * 1024;
+/// A proxy that does not know the upgrade may hang on to it.
+const TRIAL_DEADLINE: Duration = Duration::from_secs(5);
 const POLICY_VIOLATION: u16 = 1008;
 
 pub enum DialError {
@@ -60,34 +63,60 @@ impl<'a> Dialer<'a> {
         Ok(Self { host, client: crate::client::http_client(&host.relay.endpoint("/"), &host.roots)? })
     }
 
-    pub async fn dial(&self) -> Result<json::HostEnd, DialError> {
-        let dial = async {
-            let socket = self.upgrade(json::PATH, websocket::request_headers()).await?;
-            Ok(json::HostEnd::registered(socket).await?)
-        };
-        let late = |_| DialError::Passing(format!("the relay did not answer within {DEADLINE:?}"));
-        tokio::time::timeout(DEADLINE, dial).await.map_err(late)?
+    /// The link that the host asks for, or else the best that gets through.
+    pub async fn dial(&self) -> Result<HostLink, DialError> {
+        if let Some(transport) = self.host.transport {
+            return self.dial_only(transport).await;
+        }
+        let nonce = in_time(self.nonce()).await?;
+        match timeout(TRIAL_DEADLINE, self.open(Transport::H2, nonce)).await {
+            Ok(Ok(link)) => Ok(link),
+            _ => self.dial_only(Transport::Json).await,
+        }
     }
 
-    async fn upgrade(&self, path: &str, headers: http::HeaderMap) -> Result<Socket, DialError> {
-        let response = self.client.get(self.link_url(path).await?).headers(headers).send().await?;
+    pub async fn dial_only(&self, transport: Transport) -> Result<HostLink, DialError> {
+        in_time(async { self.open(transport, self.nonce().await?).await }).await
+    }
+
+    async fn open(&self, transport: Transport, nonce: Nonce) -> Result<HostLink, DialError> {
+        Ok(match transport {
+            Transport::Json => {
+                let socket = self.upgrade(self.link_url(json::PATH, &nonce), websocket::request_headers()).await?;
+                HostLink::Json(Box::new(json::HostEnd::registered(socket).await?))
+            }
+            Transport::H2 => {
+                let mut request = HeaderMap::new();
+                headers::set_upgrade(&mut request, HeaderValue::from_static(h2::PROTOCOL));
+                let socket = self.upgrade(self.link_url(h2::PATH, &nonce), request).await?;
+                HostLink::H2(Box::new(h2::HostEnd::registered(socket).await?))
+            }
+        })
+    }
+
+    async fn upgrade(&self, url: Url, headers: HeaderMap) -> Result<Socket, DialError> {
+        let response = self.client.get(url).headers(headers).send().await?;
+        if response.status() == StatusCode::NOT_FOUND {
+            // It has just given out a nonce, so it is up.
+            return Err(DialError::Final("it does not offer this kind of link; try --transport auto".into()));
+        }
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
             return Err(unexpected(response).await);
         }
         Ok(Box::new(response.upgrade().await?))
     }
 
-    /// The URL that opens a link, with a newly signed nonce.
-    async fn link_url(&self, path: &str) -> Result<Url, DialError> {
+    /// The URL that opens a link, with the nonce signed.
+    fn link_url(&self, path: &str, nonce: &Nonce) -> Url {
         let Host { relay, key, audiences, .. } = self.host;
-        let registration = Registration::sign(key, &self.nonce().await?);
+        let registration = Registration::sign(key, nonce);
         let mut url = relay.endpoint(path);
         url.query_pairs_mut()
             .append_pair("registration", &serde_json::json!(registration).to_string())
             .append_pair("did", key.did_key().as_str())
             .append_pair("service_auth", &self.token(SUBSCRIBE_METHOD))
             .extend_pairs(audiences.iter().map(|did| ("audience", did.as_str())));
-        Ok(url)
+        url
     }
 
     async fn nonce(&self) -> Result<Nonce, DialError> {
@@ -113,22 +142,18 @@ impl<'a> Dialer<'a> {
     }
 }
 
+async fn in_time<T>(step: impl Future<Output = Result<T, DialError>>) -> Result<T, DialError> {
+    timeout(DEADLINE, step)
+        .await
+        .map_err(|_| DialError::Passing(format!("the relay did not answer within {DEADLINE:?}")))?
+}
+
 /// Only a relay's own refusal is final. A proxy in front of one that is down may answer with any status.
 async fn unexpected(response: reqwest::Response) -> DialError {
-    #[derive(Deserialize)]
-    struct XrpcError {
-        error: String,
-        #[serde(default)]
-        message: String,
-    }
     let status = response.status();
-    match read_json::<XrpcError>(response).await.map(|it| excerpt(&format!("{}: {}", it.error, it.message))) {
+    match read_error(response).await {
         Some(reason) if matches!(status.as_u16(), 400 | 401 | 403 | 413) => DialError::refusal(reason),
         Some(reason) => DialError::Passing(format!("the relay answered {status}: {reason}")),
         None => DialError::Passing(format!("the relay answered {status}")),
     }
-}
-
-async fn read_json<T: DeserializeOwned>(response: reqwest::Response) -> Option<T> {
-    serde_json::from_slice(&Body::stream(reqwest::Body::from(response)).read(MAX_REPLY_LEN).await.ok()?).ok()
 }

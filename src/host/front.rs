@@ -4,7 +4,8 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
-use http::StatusCode;
+use http::header::HOST;
+use http::{HeaderValue, StatusCode};
 
 use super::Host;
 use super::document::Document;
@@ -16,6 +17,7 @@ use crate::identity::{Did, Label};
 pub struct Front<H> {
     handler: Arc<H>,
     document: Document,
+    name: Option<HeaderValue>,
     relay_has_gate: bool,
     /// For a host that wants verified callbacks from a relay that cannot give them.
     own_gate: Option<Box<OwnGate>>,
@@ -36,7 +38,8 @@ impl<H> Front<H> {
             let gate = Gate::new(verifier, host.relay.hostname());
             Some(Box::new(OwnGate { gate, label: host.key.did_key().label(), audiences: host.audiences.clone() }))
         };
-        Ok(Self { handler, document: Document::of(host), relay_has_gate, own_gate })
+        let name = host.url().split_once("://").and_then(|(_, name)| name.parse().ok());
+        Ok(Self { handler, document: Document::of(host), name, relay_has_gate, own_gate })
     }
 }
 
@@ -45,6 +48,10 @@ impl<H: Handler> Handler for Front<H> {
         if !self.relay_has_gate {
             // Such a relay passes on whatever a caller wrote.
             headers::remove_where(request.headers_mut(), headers::is_relays_own);
+        }
+        if let Some(name) = &self.name {
+            // A stream on the `json` link comes without one.
+            request.headers_mut().entry(HOST).or_insert_with(|| name.clone());
         }
         if let Some(gate) = &self.own_gate
             && let Err(failure) = Box::pin(gate.check(&mut request)).await

@@ -5,21 +5,20 @@ mod dial;
 mod document;
 mod front;
 mod inbox;
+mod link;
 mod origin;
+mod supervisor;
+mod tcp;
 
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
-use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
 
 pub use inbox::{Delivery, Inbox};
 pub use origin::{Origin, OriginUrl};
+pub use tcp::{TcpTarget, WithTcp};
 
-use self::backoff::Backoff;
-use self::dial::{DialError, Dialer};
-use self::front::Front;
 use crate::atproto::DirectorySettings;
 use crate::client::RelayUrl;
 use crate::exchange::Handler;
@@ -66,6 +65,7 @@ pub enum HostError {
 pub struct Host {
     relay: RelayUrl,
     key: SecretKey,
+    transport: Option<Transport>,
     audiences: Vec<Did>,
     directory: DirectorySettings,
     roots: Roots,
@@ -77,7 +77,13 @@ impl Host {
     /// `x-relay-caller`, for the handler to verify.
     pub fn new(relay: RelayUrl, key: SecretKey) -> Self {
         let (audiences, directory, roots) = Default::default();
-        Self { relay, key, audiences, directory, roots, on_event: Box::new(drop) }
+        Self { relay, key, transport: None, audiences, directory, roots, on_event: Box::new(drop) }
+    }
+
+    /// Uses this kind of link only. By default the host takes `h2`, falls back to `json`, and tries `h2` again later.
+    #[must_use]
+    pub fn transport(self, transport: Transport) -> Self {
+        Self { transport: Some(transport), ..self }
     }
 
     /// Lets only verified callbacks reach the handler, each with its issuer in `x-relay-caller`.
@@ -119,41 +125,15 @@ impl Host {
 
     /// Serves requests, reconnecting for ever. Once `shutdown` completes, it finishes open requests and returns.
     pub async fn run(self, handler: impl Handler, shutdown: impl Future<Output = ()>) -> Result<(), HostError> {
-        let (dialer, handler) = (Dialer::new(&self)?, Arc::new(handler));
-        let shutdown = pin!(shutdown);
-        let shutdown = shutdown.shared();
-        let stay_connected = async {
-            let mut backoff = Backoff::default();
-            loop {
-                let Some(dialled) = unless(shutdown.clone(), dialer.dial()).await else { return Ok(()) };
-                let reason = match dialled {
-                    Ok(link) => {
-                        let front = Arc::new(Front::new(&self, handler.clone(), link.has_gate)?);
-                        (self.on_event)(Event::Connected { transport: Transport::Json, relay_has_gate: link.has_gate });
-                        let since = Instant::now();
-                        let ended = link.serve(front, shutdown.clone()).await;
-                        backoff.note_link_lasted(since.elapsed());
-                        ended.to_string()
-                    }
-                    Err(DialError::Passing(reason)) => reason,
-                    Err(DialError::Final(reason)) => return Err(HostError::Refused(reason)),
-                };
-                if shutdown.peek().is_some() {
-                    return Ok(());
-                }
-                let retry_in = backoff.next_pause();
-                (self.on_event)(Event::Disconnected { reason, retry_in });
-                unless(shutdown.clone(), sleep(retry_in)).await;
-            }
+        let stop = CancellationToken::new();
+        let deadline = async {
+            shutdown.await;
+            stop.cancel();
+            tokio::time::sleep(DRAIN_DEADLINE).await;
         };
-        unless(shutdown.clone().then(|()| sleep(DRAIN_DEADLINE)), stay_connected).await.unwrap_or(Ok(()))
-    }
-}
-
-async fn unless<T>(interruption: impl Future<Output = ()>, work: impl Future<Output = T>) -> Option<T> {
-    tokio::select! {
-        biased;
-        () = interruption => None,
-        done = work => Some(done),
+        tokio::select! {
+            stopped = supervisor::run(&self, Arc::new(handler), &stop) => stopped,
+            () = deadline => Ok(()),
+        }
     }
 }

@@ -1,21 +1,22 @@
 //! A handler that forwards everything to a local HTTP server.
 
+use std::io;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
-use http::uri::{Authority, Scheme};
-use http::{StatusCode, Uri, Version};
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::{TokioExecutor, TokioTimer};
+use futures_util::FutureExt;
+use http::{StatusCode, Uri};
+use rustls::pki_types::ServerName;
+use tokio_rustls::TlsConnector;
 
-use crate::atproto::AddressGuard;
-use crate::exchange::{Body, Handler, Request, Response, respond_error};
+use super::TcpTarget;
+use crate::exchange::{Handler, Http1Client, Request, Response, Socket, respond_error};
 use crate::text::causes;
 use crate::tls::Roots;
 
-const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
+const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
+const MAX_IDLE: usize = 1024;
 /// A request is lost if the origin closes the idle connection that it is just being sent on. Gunicorn, the hastiest
 /// common server, does that after 2 s.
 const IDLE_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -23,8 +24,8 @@ const IDLE_TIMEOUT: Duration = Duration::from_millis(1500);
 /// Where an origin listens: a port on this machine, `name:port`, or a URL, whose path is put before each request's.
 #[derive(Debug, Clone)]
 pub struct OriginUrl {
-    scheme: Scheme,
-    authority: Authority,
+    uses_tls: bool,
+    server: TcpTarget,
     prefix: String,
 }
 
@@ -42,10 +43,12 @@ impl FromStr for OriginUrl {
             format!("http://{text}")
         };
         let url = crate::settings::http_url(&url)?;
-        let authority = url.authority().parse().ok().filter(|_| url.username().is_empty());
+        let (Some(name), Some(port), "") = (url.host_str(), url.port_or_known_default(), url.username()) else {
+            return Err("an origin's URL has a name or address, and no user name".into());
+        };
         Ok(Self {
-            scheme: if url.scheme() == "https" { Scheme::HTTPS } else { Scheme::HTTP },
-            authority: authority.ok_or("an origin's URL has a name or address, and no user name")?,
+            uses_tls: url.scheme() == "https",
+            server: TcpTarget { name: name.to_owned(), port },
             prefix: url.path().trim_end_matches('/').to_owned(),
         })
     }
@@ -53,54 +56,49 @@ impl FromStr for OriginUrl {
 
 impl std::fmt::Display for OriginUrl {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(formatter, "{}://{}{}", self.scheme, self.authority, self.prefix)
+        write!(formatter, "{}://{}{}", if self.uses_tls { "https" } else { "http" }, self.server, self.prefix)
     }
 }
 
 /// Forwards requests as they came, public `Host` included, over pooled HTTP/1.1 connections.
 pub struct Origin {
     url: OriginUrl,
-    client: Client<HttpsConnector<HttpConnector<AddressGuard>>, Body>,
+    client: Http1Client,
 }
 
 impl Origin {
     /// An `https` origin must have a certificate from one of `roots`.
     pub fn new(url: OriginUrl, roots: &Roots) -> Self {
-        let mut tcp = HttpConnector::new_with_resolver(AddressGuard { allow_private: true });
-        tcp.enforce_http(false);
-        tcp.set_nodelay(true);
-        tcp.set_connect_timeout(Some(CONNECT_DEADLINE));
-        let tls = roots.for_scheme(url.scheme.as_str()).client_config();
-        let connector =
-            HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http().enable_http1().wrap_connector(tcp);
-        let mut client = Client::builder(TokioExecutor::new());
-        client.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT);
-        Self { url, client: client.build(connector) }
+        let (server, tls) = (url.server.clone(), url.uses_tls.then(|| Arc::new(roots.client_config()).into()));
+        let connect = move || connect(server.clone(), Option::clone(&tls)).boxed();
+        Self { url, client: Http1Client::new(connect, MAX_IDLE, IDLE_TIMEOUT) }
     }
 
-    /// The origin's URI for a request's target, or nothing if the target would climb out of the prefix.
-    fn locate(&self, target: &Uri) -> Option<Uri> {
-        let OriginUrl { scheme, authority, prefix } = &self.url;
-        let uri = Uri::builder().scheme(scheme.clone()).authority(authority.clone());
-        let target = target.path_and_query()?;
-        if prefix.is_empty() {
-            return uri.path_and_query(target.clone()).build().ok();
-        }
+    /// The target under the origin's prefix, or nothing if it would climb out of that.
+    fn prefixed(&self, target: &Uri) -> Option<Uri> {
         let path = percent_encoding::percent_decode_str(target.path()).decode_utf8_lossy();
         let climbs = path.split(['/', '\\', ';']).any(|segment| segment == "..") || !path.starts_with('/');
-        uri.path_and_query(format!("{prefix}{target}")).build().ok().filter(|_| !climbs)
+        format!("{}{target}", self.url.prefix).parse().ok().filter(|_| !climbs)
     }
+}
+
+async fn connect(server: TcpTarget, tls: Option<TlsConnector>) -> io::Result<Socket> {
+    let socket = server.connect().await?;
+    let Some(tls) = tls else { return Ok(Box::new(socket)) };
+    let name = ServerName::try_from(server.bare_name().to_owned()).map_err(io::Error::other)?;
+    Ok(Box::new(tokio::time::timeout(HANDSHAKE_DEADLINE, tls.connect(name, socket)).await??))
 }
 
 impl Handler for Origin {
     async fn handle(&self, mut request: Request) -> Response {
-        let Some(uri) = self.locate(request.uri()) else {
-            return respond_error(StatusCode::BAD_REQUEST, "InvalidRequest", "the path leaves what is exposed");
-        };
-        *request.uri_mut() = uri;
-        *request.version_mut() = Version::HTTP_11;
-        match self.client.request(request).await {
-            Ok(response) => response.map(Body::from),
+        if !self.url.prefix.is_empty() {
+            let Some(uri) = self.prefixed(request.uri()) else {
+                return respond_error(StatusCode::BAD_REQUEST, "InvalidRequest", "the path leaves what is exposed");
+            };
+            *request.uri_mut() = uri;
+        }
+        match self.client.send(request).await {
+            Ok(response) => response,
             Err(error) => {
                 tracing::warn!("the origin at {} failed: {}", self.url, causes(&error));
                 // Callers are not told the origin's address.

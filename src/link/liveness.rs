@@ -18,7 +18,7 @@ const QUIET_TICKS_UNTIL_DEAD: u8 = 3;
 pub fn watch(socket: Socket) -> (Metered, Pulse) {
     let meter = Arc::new(Meter::default());
     let pulse = Pulse { meter: meter.clone(), tick: Box::pin(tokio::time::sleep(TICK)), signs: 0, quiet_ticks: 0 };
-    (Observed { socket, observer: Metering { meter, was_blocked: false } }, pulse)
+    (Observed { socket, observer: Metering { meter, is_blocked: false } }, pulse)
 }
 
 #[derive(Default)]
@@ -46,11 +46,20 @@ impl Pulse {
         self.meter.bytes_read.load(Relaxed)
     }
 
+    pub fn unblockings(&self) -> u64 {
+        self.meter.unblockings.load(Relaxed)
+    }
+
+    /// This end is not reading, so the peer's silence means nothing.
+    pub fn excuse(&mut self) {
+        self.quiet_ticks = 0;
+    }
+
     pub fn poll_silence(&mut self, cx: &mut Context<'_>) -> Poll<Silence> {
         loop {
             ready!(self.tick.as_mut().poll(cx));
             self.tick.as_mut().reset(Instant::now() + TICK);
-            let signs = self.bytes_read() + self.meter.unblockings.load(Relaxed);
+            let signs = self.bytes_read() + self.unblockings();
             if std::mem::replace(&mut self.signs, signs) != signs {
                 self.quiet_ticks = 0;
                 continue;
@@ -69,7 +78,7 @@ pub type Metered = Observed<Metering>;
 
 pub struct Metering {
     meter: Arc<Meter>,
-    was_blocked: bool,
+    pub is_blocked: bool,
 }
 
 impl Observer for Metering {
@@ -77,9 +86,10 @@ impl Observer for Metering {
         self.meter.bytes_read.fetch_add(bytes as u64, Relaxed);
     }
 
-    fn tried_write(&mut self, is_blocked: bool) {
-        if std::mem::replace(&mut self.was_blocked, is_blocked) && !is_blocked {
+    fn wrote(&mut self, _: &mut Context<'_>, outcome: Poll<std::io::Result<usize>>) -> Poll<std::io::Result<usize>> {
+        if std::mem::replace(&mut self.is_blocked, outcome.is_pending()) && outcome.is_ready() {
             self.meter.unblockings.fetch_add(1, Relaxed);
         }
+        outcome
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! To the relay, a link turns a request into a response. To a host, it feeds a [`Handler`](crate::Handler).
 
+pub(crate) mod h2;
 pub(crate) mod json;
 mod liveness;
 pub(crate) mod registration;
@@ -11,17 +12,22 @@ use std::sync::Arc;
 use crate::exchange::{Budget, ErrorName, Failure, Request, Response};
 
 /// The kinds of link.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::IntoStaticStr, strum::VariantArray)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::EnumString, strum::IntoStaticStr, strum::VariantArray,
+)]
 #[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Transport {
     /// JSON frames on a WebSocket, which every deployed client speaks.
     Json,
+    /// Reversed HTTP/2: streamed, binary-safe and flow-controlled.
+    H2,
 }
 
 /// The relay's handle on a link.
 pub(crate) enum Link {
     Json(json::Sender),
+    H2(h2::Sender),
 }
 
 pub(crate) enum SendError {
@@ -40,6 +46,7 @@ impl Link {
     pub fn transport(&self) -> Transport {
         match self {
             Self::Json(_) => Transport::Json,
+            Self::H2(_) => Transport::H2,
         }
     }
 
@@ -47,6 +54,7 @@ impl Link {
     pub fn is_open(&self) -> bool {
         match self {
             Self::Json(sender) => sender.is_open(),
+            Self::H2(sender) => sender.is_open(),
         }
     }
 
@@ -54,6 +62,7 @@ impl Link {
     pub async fn send(&self, request: Request) -> Result<Response, SendError> {
         match self {
             Self::Json(sender) => sender.send(request).await,
+            Self::H2(sender) => sender.send(request).await,
         }
     }
 }
@@ -69,8 +78,8 @@ pub(crate) struct Budgets {
     pub requests: Arc<Budget>,
     /// This host's answers that callers have not read yet.
     pub responses: Arc<Budget>,
-    /// Everything in the relay.
-    pub relay: Arc<Budget>,
+    /// What all hosts have sent and callers have not read.
+    pub all_responses: Arc<Budget>,
 }
 
 /// Why this end closes a link: a WebSocket close code, and words for the peer.

@@ -1,29 +1,48 @@
-//! One HTTP connection: its deadlines, its upgrade and its end.
+//! One connection: its TLS, its version of HTTP, its upgrade and its end.
 
 use std::convert::Infallible;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use hyper::body::Incoming;
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper_util::rt::TokioIo;
-use parking_lot::Mutex;
+use hyper::server::conn::{http1, http2};
+use hyper::service::Service;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::io::AsyncWriteExt;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::Timeouts;
 use super::listener::Peer;
-use crate::exchange::{Body, Observed, Observer, Request, Response, Socket, Takeover, prepend};
+use super::progress::{Phase, Progress};
+use crate::exchange::{Body, Observed, Request, Response, Socket, prepend, reset};
 
-/// The most that hyper buffers for one connection in each direction.
+/// The most that hyper buffers for one connection, or one HTTP/2 stream, in each direction.
 const BUFFER_LEN: usize = 256 * 1024;
+const H2_STREAMS: u32 = 256;
+const H2_STREAM_WINDOW: u32 = 1 << 20;
+const H2_CONNECTION_WINDOW: u32 = 8 << 20;
 const LINGER: Duration = Duration::from_secs(2);
+
+/// What answers the requests of one listener.
+pub trait Answer: Copy + Send + Sync + Unpin + 'static {
+    fn answer(self, peer: Arc<Peer>, request: Request) -> impl Future<Output = Response> + Send + 'static;
+}
+
+impl<A, F> Answer for A
+where
+    A: Fn(Arc<Peer>, Request) -> F + Copy + Send + Sync + Unpin + 'static,
+    F: Future<Output = Response> + Send + 'static,
+{
+    fn answer(self, peer: Arc<Peer>, request: Request) -> impl Future<Output = Response> + Send + 'static {
+        self(peer, request)
+    }
+}
 
 /// The open connections of one listener.
 #[derive(Default)]
@@ -33,17 +52,17 @@ pub struct Connections {
 }
 
 impl Connections {
-    pub fn serve<F: Future<Output = Response> + Send + 'static>(
-        &self,
-        socket: Socket,
-        peer: Peer,
-        answer: impl Fn(Arc<Peer>, Request) -> F + Send + Sync + Unpin + 'static,
-    ) {
+    pub fn serve(&self, socket: Socket, tls: Option<TlsAcceptor>, peer: Peer, answer: impl Answer) {
         // A token of its own, so that connections share no lock.
-        self.tasks.spawn(serve(socket, Arc::new(peer), answer, self.closing.child_token()));
+        let closing = self.closing.child_token();
+        let connection = Connection { peer: Arc::new(peer), progress: Progress::new(), closing, answer };
+        match tls {
+            Some(tls) => self.tasks.spawn(connection.serve_tls(tls, socket)),
+            None => self.tasks.spawn(connection.serve_http1(socket)),
+        };
     }
 
-    /// Closes each connection once its open request is answered. Returns whether all did so within `deadline`.
+    /// Closes each connection once its open requests are answered. Returns whether all did so within `deadline`.
     pub async fn close(&self, deadline: Duration) -> bool {
         self.closing.cancel();
         self.tasks.close();
@@ -51,49 +70,105 @@ impl Connections {
     }
 }
 
-async fn serve<F: Future<Output = Response> + Send + 'static>(
-    socket: Socket,
+struct Connection<A> {
     peer: Arc<Peer>,
-    answer: impl Fn(Arc<Peer>, Request) -> F + Send + Sync + Unpin + 'static,
+    progress: Progress,
     closing: CancellationToken,
-) {
-    let relay = peer.relay.clone();
-    let progress = Arc::new(Mutex::new(Progress { open: 0, phase: Phase::Head(Instant::now()), takeover: None }));
-    let socket = Observed { socket, observer: HeadClock(&progress) };
-    let service = service_fn(|request: http::Request<Incoming>| {
-        let open = OpenRequest::new(&progress);
-        let answer = Box::pin(answer(peer.clone(), request.map(Body::from)));
-        answer.map(|response| Ok::<_, Infallible>(open.answer(response)))
-    });
-    // Heads somewhat over the limit are let through, to be refused by name.
-    let max_head = 2 * relay.settings.limits.max_head;
-    let mut connection = http1::Builder::new()
-        .header_read_timeout(None)
-        .max_header_size(max_head)
-        .max_buf_size(BUFFER_LEN.max(max_head))
-        .serve_connection(TokioIo::new(socket), service);
+    answer: A,
+}
 
-    let mut closing = pin!(closing.cancelled().fuse());
-    let mut overdue = pin!(overdue(&progress, &relay.settings.timeouts).fuse());
-    loop {
-        tokio::select! {
-            biased;
-            _ = poll_fn(|cx| connection.poll_without_shutdown(cx)) => break,
-            () = &mut closing => {}
-            phase = &mut overdue => if matches!(phase, Phase::Head(_)) { return },
-        }
-        Pin::new(&mut connection).graceful_shutdown();
+impl<A: Answer> Service<http::Request<Incoming>> for &Connection<A> {
+    type Response = Response;
+    type Error = Infallible;
+    type Future = futures_util::future::BoxFuture<'static, Result<Response, Infallible>>;
+
+    fn call(&self, request: http::Request<Incoming>) -> Self::Future {
+        let mut request = request.map(Body::from);
+        let open = self.progress.begin(&mut request);
+        self.answer.answer(self.peer.clone(), request).map(|response| Ok(open.answer(response))).boxed()
+    }
+}
+
+impl<A: Answer> Connection<A> {
+    async fn serve_tls(self, tls: TlsAcceptor, socket: Socket) {
+        let relay = &self.peer.relay;
+        let handshake = Box::pin(timeout(relay.settings.timeouts.head_timeout, tls.accept(socket)));
+        let (socket, is_http2): (Socket, _) = match self.closing.run_until_cancelled(handshake).await {
+            Some(Ok(Ok(socket))) => {
+                let is_http2 = socket.get_ref().1.alpn_protocol() == Some(b"h2");
+                (Box::new(socket), is_http2)
+            }
+            Some(Ok(Err(error))) => return relay.faults.log("TlsHandshakeFailed", &error.to_string()),
+            _ => return,
+        };
+        if is_http2 { Box::pin(self.serve_http2(socket)).await } else { self.serve_http1(socket).await }
     }
 
-    let (socket, early) = {
-        let parts = connection.into_parts();
-        (parts.io.into_inner().socket, parts.read_buf)
-    };
-    let takeover = progress.lock().takeover.take();
-    match takeover {
-        // In a task of its own, so that a link does not keep this one's memory.
-        Some(takeover) => _ = relay.upgraded.spawn(takeover(prepend(&early, socket))),
-        None => linger(socket).await,
+    /// Heads somewhat over the limit are let through, to be refused by name.
+    fn max_head(&self) -> usize {
+        2 * self.peer.relay.settings.limits.max_head
+    }
+
+    async fn serve_http1(self, socket: Socket) {
+        let mut connection = http1::Builder::new()
+            .header_read_timeout(None)
+            .max_header_size(self.max_head())
+            .max_buf_size(BUFFER_LEN.max(self.max_head()))
+            .serve_connection(TokioIo::new(Observed { socket, observer: self.progress.clone() }), &self);
+        let poll =
+            |connection: &mut http1::Connection<_, _>, cx: &mut Context<'_>| connection.poll_without_shutdown(cx);
+        let Some(outcome) = self.drive(&mut connection, poll, |it| Pin::new(it).graceful_shutdown()).await else {
+            return;
+        };
+
+        let (socket, early) = {
+            let parts = connection.into_parts();
+            (parts.io.into_inner().socket, parts.read_buf)
+        };
+        let (takeover, is_http10) = {
+            let mut state = self.progress.state();
+            (state.takeover.take(), state.is_http10)
+        };
+        match takeover {
+            // In a task of its own, so that a link does not keep this one's memory.
+            Some(takeover) => _ = self.peer.relay.upgraded.spawn(takeover(prepend(&early, socket))),
+            None if is_http10 && outcome.is_err_and(|error| error.is_user()) => reset(socket),
+            None => linger(socket).await,
+        }
+    }
+
+    async fn serve_http2(self, socket: Socket) {
+        let mut connection = http2::Builder::new(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .keep_alive_interval(self.peer.relay.settings.timeouts.idle_timeout)
+            .max_header_list_size(self.max_head().try_into().unwrap_or(u32::MAX))
+            .max_concurrent_streams(H2_STREAMS)
+            .max_pending_accept_reset_streams(H2_STREAMS as usize)
+            .initial_stream_window_size(H2_STREAM_WINDOW)
+            .initial_connection_window_size(H2_CONNECTION_WINDOW)
+            .max_send_buf_size(BUFFER_LEN)
+            .serve_connection(TokioIo::new(socket), &self);
+        self.drive(&mut connection, |it, cx| it.poll_unpin(cx), |it| Pin::new(it).graceful_shutdown()).await;
+    }
+
+    /// Polls the connection to its end, asking it to `finish` at shutdown or when it is idle. Gives up on a slow head.
+    async fn drive<C>(
+        &self,
+        connection: &mut C,
+        poll: impl Fn(&mut C, &mut Context<'_>) -> Poll<hyper::Result<()>>,
+        finish: impl Fn(&mut C),
+    ) -> Option<hyper::Result<()>> {
+        let mut closing = pin!(self.closing.cancelled().fuse());
+        let mut overdue = pin!(self.progress.overdue(&self.peer.relay.settings.timeouts).fuse());
+        loop {
+            tokio::select! {
+                biased;
+                outcome = poll_fn(|cx| poll(connection, cx)) => return Some(outcome),
+                () = &mut closing => {}
+                phase = &mut overdue => if matches!(phase, Phase::Head(_)) { return None },
+            }
+            finish(connection);
+        }
     }
 }
 
@@ -104,75 +179,4 @@ async fn linger(mut socket: Socket) {
         tokio::io::copy(&mut socket, &mut tokio::io::sink()).await
     };
     _ = timeout(LINGER, drain).await;
-}
-
-/// Completes when the connection has spent too long in one phase. One coarse timer serves all its requests.
-async fn overdue(progress: &Mutex<Progress>, timeouts: &Timeouts) -> Phase {
-    loop {
-        let (now, phase) = (Instant::now(), progress.lock().phase);
-        // A phase that starts after now cannot be overdue before this.
-        let next_look = now + timeouts.head_timeout.min(timeouts.idle_timeout);
-        let deadline = match phase {
-            Phase::Idle(since) => since + timeouts.idle_timeout,
-            Phase::Head(since) => since + timeouts.head_timeout,
-            Phase::Busy => next_look,
-        };
-        if deadline <= now {
-            return phase;
-        }
-        sleep_until(deadline.min(next_look)).await;
-    }
-}
-
-struct Progress {
-    open: usize,
-    phase: Phase,
-    takeover: Option<Takeover>,
-}
-
-#[derive(Clone, Copy)]
-enum Phase {
-    Idle(Instant),
-    Head(Instant),
-    Busy,
-}
-
-/// Keeps the connection busy until the response's body has ended.
-struct OpenRequest(Arc<Mutex<Progress>>);
-
-impl OpenRequest {
-    fn new(progress: &Arc<Mutex<Progress>>) -> Self {
-        let mut state = progress.lock();
-        state.open += 1;
-        state.phase = Phase::Busy;
-        Self(progress.clone())
-    }
-
-    fn answer(self, mut response: Response) -> Response {
-        if let Some(takeover) = response.body_mut().take_takeover() {
-            self.0.lock().takeover = Some(takeover);
-        }
-        response.map(|body| body.holding(self))
-    }
-}
-
-impl Drop for OpenRequest {
-    fn drop(&mut self) {
-        let mut state = self.0.lock();
-        state.open -= 1;
-        if state.open == 0 {
-            state.phase = Phase::Idle(Instant::now());
-        }
-    }
-}
-
-/// Starts the head's clock at the first byte of each request.
-struct HeadClock<'a>(&'a Mutex<Progress>);
-
-impl Observer for HeadClock<'_> {
-    fn read(&mut self, _bytes: usize) {
-        if let phase @ Phase::Idle(_) = &mut self.0.lock().phase {
-            *phase = Phase::Head(Instant::now());
-        }
-    }
 }

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use base64::Engine;
-use http::{Method, StatusCode};
+use http::header::UPGRADE;
+use http::{HeaderMap, Method, StatusCode};
 use serde_json::json;
 
 use super::State;
@@ -15,7 +16,7 @@ use crate::exchange::websocket::Handshake;
 use crate::exchange::{Body, ErrorName, Failure, Request, Response, Socket, headers, respond_json};
 use crate::identity::BASE64;
 use crate::link::registration::NONCE_PATH;
-use crate::link::{Ended, Link, json};
+use crate::link::{Ended, Link, h2, json};
 
 pub async fn answer(peer: &Peer, request: Request) -> Response {
     let relay = &peer.relay;
@@ -36,10 +37,11 @@ pub async fn answer(peer: &Peer, request: Request) -> Response {
             let nonce = admission::issue_nonce(relay, address, request).await;
             nonce.map(|nonce| ok(json!({"nonce": BASE64.encode(nonce), "signatures": []})))
         }
-        (&Method::GET, json::PATH) => {
+        (&Method::GET, path @ (json::PATH | h2::PATH)) => {
+            let accept = if path == json::PATH { accept_json } else { accept_h2 };
             let (head, _) = request.into_parts();
             let applicant = Applicant::new(relay, address, &head.uri, &head.headers).await;
-            applicant.and_then(|applicant| accept_json(relay.clone(), applicant, Handshake::of(&head.headers)?))
+            applicant.and_then(|applicant| accept(relay.clone(), applicant, &head.headers))
         }
         _ => return ErrorName::NotFound.because("the relay has no such endpoint").to_response(),
     };
@@ -49,7 +51,8 @@ pub async fn answer(peer: &Peer, request: Request) -> Response {
     })
 }
 
-fn accept_json(relay: Arc<State>, applicant: Applicant, handshake: Handshake) -> Result<Response, Failure> {
+fn accept_json(relay: Arc<State>, applicant: Applicant, request: &HeaderMap) -> Result<Response, Failure> {
+    let handshake = Handshake::of(request)?;
     let body = match applicant.admit(&relay) {
         Ok(admitted) => Body::upgrade(move |socket| serve_json(relay, admitted, socket)),
         Err(failure) => {
@@ -68,6 +71,24 @@ fn serve_json(relay: Arc<State>, admitted: Admitted, socket: Socket) -> impl Fut
         let ended = driver.run(&mut connected.registration.goodbye).await;
         connected.log_end(&ended);
     }
+}
+
+fn accept_h2(relay: Arc<State>, applicant: Applicant, request: &HeaderMap) -> Result<Response, Failure> {
+    if !headers::lists(request, UPGRADE, h2::PROTOCOL) {
+        return Err(
+            ErrorName::InvalidRequest.because("this path needs Upgrade: keyrelay-h2, which a proxy may have removed")
+        );
+    }
+    let admitted = applicant.admit(&relay)?;
+    Ok(headers::switch_to(h2::PROTOCOL, Body::upgrade(|socket| serve_h2(relay, admitted, socket))))
+}
+
+async fn serve_h2(relay: Arc<State>, admitted: Admitted, socket: Socket) {
+    let host = relay.registry.find_or_add(admitted.key().label());
+    let Ok((sender, mut driver)) = Box::pin(h2::open(socket, &host.budgets)).await else { return };
+    let mut connected = Connected::new(relay, host.register(admitted, Link::H2(sender)));
+    let ended = driver.run(&mut connected.registration.goodbye).await;
+    connected.log_end(&ended);
 }
 
 fn count_refusal(relay: &State, failure: &Failure) {

@@ -1,21 +1,24 @@
 //! A request's way to its host: the gate, the wait for a link, the limits and the deadline.
 
+use std::sync::Arc;
+
 use http::Method;
 use tokio::time::{Instant, timeout};
 
 use super::listener::Peer;
 use super::registry::Slot;
-use super::{State, buffer, header_rules};
+use super::upload::Upload;
+use super::{State, Timeouts, buffer, header_rules};
 use crate::exchange::{Charge, ErrorName, Failure, Request, Response, headers};
 use crate::gate::Callback;
 use crate::identity::Label;
-use crate::link::{SendError, Transport};
+use crate::link::{Link, SendError, Transport};
 
 pub async fn answer(peer: &Peer, label: &str, mut request: Request) -> Response {
     let relay = &*peer.relay;
     let callback = Callback::of(&request);
     let record = relay.metrics.start(callback.as_ref().ok().copied().flatten());
-    header_rules::prepare_request(request.headers_mut(), peer);
+    header_rules::prepare_request(&mut request, peer);
     let preflight = (request.method() == Method::OPTIONS).then(|| Box::new(headers::preflight(request.headers())));
     let outcome = match callback {
         Ok(callback) => deliver(relay, label, callback, request).await,
@@ -52,7 +55,7 @@ async fn deliver(
     };
     // Callers take a 404 as final, and a host may yet come.
     let absent = || if callback.is_some() { offline() } else { not_found() };
-    let slot = host.or_else(|| relay.registry.expect(label)).ok_or_else(absent)?.take_slot()?;
+    let slot = Arc::new(host.or_else(|| relay.registry.expect(label)).ok_or_else(absent)?.take_slot()?);
 
     let mut wait_until = None;
     loop {
@@ -70,10 +73,12 @@ async fn deliver(
             relay.gate.stamp(credential, slot.host().label(), &session.admitted.audiences, request.headers_mut())?;
         }
         let max_body = match (callback, session.link.transport()) {
-            (Some(_), _) => limits.max_callback_body,
-            (None, Transport::Json) => limits.max_json_body,
+            // Read whole on any link, so that a host never sees part of one.
+            (Some(_), _) => Some(limits.max_callback_body),
+            (None, Transport::Json) => Some(limits.max_json_body),
+            (None, _) => None,
         };
-        if request.body().as_whole().is_none() {
+        if let Some(max_body) = max_body.filter(|_| request.body().as_whole().is_none()) {
             let charge = Charge::new(&slot.host().budgets.requests);
             buffer::read_body(&mut request, max_body, charge, timeouts.body_timeout).await?;
             if wait_until.is_some() {
@@ -84,19 +89,40 @@ async fn deliver(
                 continue;
             }
         }
-        match timeout(timeouts.request_timeout, session.link.send(request)).await {
-            Ok(Ok(mut response)) => {
-                header_rules::prepare_response(response.headers_mut());
+        let sent = if request.body().as_whole().is_some() {
+            timeout(timeouts.request_timeout, session.link.send(request))
+                .await
+                .unwrap_or_else(|_| Err(late(timeouts).into()))
+        } else {
+            // The upload may outlast the answer.
+            *request.body_mut() = std::mem::take(request.body_mut()).holding(slot.clone());
+            Box::pin(stream(&session.link, request, timeouts)).await
+        };
+        match sent {
+            Ok(mut response) => {
+                header_rules::prepare_response(&mut response);
                 return Ok(response.map(|body| body.holding(slot)));
             }
-            Ok(Err(SendError::Unsent(unsent))) => request = *unsent,
-            Ok(Err(SendError::Failed(failure))) => return Err(failure),
-            Err(_) => {
-                let waited = humantime::format_duration(timeouts.request_timeout);
-                return Err(ErrorName::HostTimeout.because(format!("the host did not answer within {waited}")));
-            }
+            Err(SendError::Unsent(unsent)) => request = *unsent,
+            Err(SendError::Failed(failure)) => return Err(failure),
         }
     }
+}
+
+async fn stream(link: &Link, mut request: Request, timeouts: &Timeouts) -> Result<Response, SendError> {
+    let upload = Upload::watch(request.body_mut());
+    tokio::select! {
+        sent = link.send(request) => sent,
+        has_stalled = upload.overdue(timeouts) => Err(match has_stalled {
+            true => ErrorName::HostTimeout.because("the upload stood still, and the host did not answer").into(),
+            false => late(timeouts).into(),
+        }),
+    }
+}
+
+fn late(timeouts: &Timeouts) -> Failure {
+    let waited = humantime::format_duration(timeouts.request_timeout);
+    ErrorName::HostTimeout.because(format!("the host did not answer within {waited}"))
 }
 
 async fn wait_for_link(relay: &State, slot: &Slot, deadline: Instant) -> bool {

@@ -3,12 +3,22 @@
 use std::net::IpAddr;
 
 use bytes::Bytes;
-use http::header::{ALT_SVC, HOST, HeaderMap, HeaderName, HeaderValue, SET_COOKIE, STRICT_TRANSPORT_SECURITY};
+use http::header::{ALT_SVC, HOST, HeaderMap, HeaderName, HeaderValue, SET_COOKIE, STRICT_TRANSPORT_SECURITY, TE};
+use http::{StatusCode, Version};
+use http_body::Body as _;
 
 use super::listener::Peer;
 use crate::exchange::headers::{self, FORWARDED_FOR, FORWARDED_HOST, FORWARDED_PROTO, RELAY_REQUEST_ID};
+use crate::exchange::{Request, Response};
 
-pub fn prepare_request(request: &mut HeaderMap, peer: &Peer) {
+const HTTP: HeaderValue = HeaderValue::from_static("http");
+const HTTPS: HeaderValue = HeaderValue::from_static("https");
+
+pub fn prepare_request(request: &mut Request, peer: &Peer) {
+    let may_upgrade = request.version() == Version::HTTP_11 && request.body().is_end_stream();
+    let request = request.headers_mut();
+    let takes_trailers = headers::lists(request, TE, "trailers");
+    let upgrade = headers::take_upgrade(request).filter(|protocol| may_upgrade && !carries_requests(protocol));
     let caller =
         if peer.is_trusted_proxy { address_value(caller_address(request, peer)) } else { peer.address_header.clone() };
     let claims_origin = |name: &HeaderName| {
@@ -19,19 +29,37 @@ pub fn prepare_request(request: &mut HeaderMap, peer: &Peer) {
         headers::is_relays_own(name) || (claims_origin(name) && !believed(name))
     });
 
+    if let Some(protocol) = upgrade {
+        headers::set_upgrade(request, protocol);
+    }
+    if takes_trailers {
+        request.insert(TE, HeaderValue::from_static("trailers"));
+    }
     request.insert(FORWARDED_FOR, caller);
     if let Some(host) = request.get(HOST).cloned() {
         request.entry(FORWARDED_HOST).or_insert(host);
     }
-    request.entry(FORWARDED_PROTO).or_insert(const { HeaderValue::from_static("http") });
+    request.entry(FORWARDED_PROTO).or_insert(if peer.uses_tls { HTTPS } else { HTTP });
     request.insert(RELAY_REQUEST_ID, new_request_id());
 }
 
+/// After such an upgrade the caller could send the origin requests that the gate never sees.
+fn carries_requests(protocol: &HeaderValue) -> bool {
+    let mut names = protocol.as_bytes().split(|byte| b",/".contains(byte)).map(<[u8]>::trim_ascii);
+    names.any(|name| ["h2c", "h2", "http", "tls"].iter().any(|it| name.eq_ignore_ascii_case(it.as_bytes())))
+}
+
 /// Hosts share the relay's domain and certificate, so none may set anything that holds for its neighbours.
-pub fn prepare_response(response: &mut HeaderMap) {
+pub fn prepare_response(response: &mut Response) {
+    let is_switch = response.status() == StatusCode::SWITCHING_PROTOCOLS;
+    let response = response.headers_mut();
+    let upgrade = is_switch.then(|| headers::take_upgrade(response)).flatten();
     headers::remove_hop_by_hop(response, |name| {
         headers::is_relays_own(name) || name == STRICT_TRANSPORT_SECURITY || name == ALT_SVC
     });
+    if let Some(protocol) = upgrade {
+        headers::set_upgrade(response, protocol);
+    }
     if response.get_all(SET_COOKIE).iter().any(names_a_domain) {
         let kept: Vec<_> = response.get_all(SET_COOKIE).iter().filter(|it| !names_a_domain(it)).cloned().collect();
         response.remove(SET_COOKIE);
@@ -66,5 +94,8 @@ pub fn address_value(address: IpAddr) -> HeaderValue {
 fn new_request_id() -> HeaderValue {
     let mut digits = vec![0; 32];
     hex::encode_to_slice(rand::random::<u128>().to_ne_bytes(), &mut digits).expect("16 bytes are 32 digits");
-    HeaderValue::from_maybe_shared(Bytes::from(digits)).expect("hex is valid in a header")
+    let mut id = HeaderValue::from_maybe_shared(Bytes::from(digits)).expect("hex is valid in a header");
+    // It never repeats, and this keeps it out of HTTP/2's table of headers that do.
+    id.set_sensitive(true);
+    id
 }

@@ -8,10 +8,10 @@ use std::time::Duration;
 use http::HeaderValue;
 use socket2::{Domain, TcpKeepalive, Type};
 use tokio::net::TcpListener;
+use tokio_rustls::TlsAcceptor;
 
-use super::connection::Connections;
+use super::connection::{Answer, Connections};
 use super::{Settings, StartError, State};
-use crate::exchange::{Request, Response};
 
 /// Every host reconnects at once after a restart. The system lowers this to its own cap.
 const BACKLOG: i32 = 65_535;
@@ -22,15 +22,17 @@ const MAX_UNSENT: u32 = 256 * 1024;
 
 /// The other end of a connection, and the relay that it has reached.
 pub struct Peer {
-    pub relay: Arc<State>,
+    pub(super) relay: Arc<State>,
     pub address: IpAddr,
     pub address_header: HeaderValue,
+    pub uses_tls: bool,
     pub is_trusted_proxy: bool,
 }
 
 pub struct Listener {
     socket: TcpListener,
     address: SocketAddr,
+    pub tls: Option<TlsAcceptor>,
 }
 
 impl Listener {
@@ -50,7 +52,7 @@ impl Listener {
             socket.bind(&address.into())?;
             socket.listen(BACKLOG)?;
             let socket = TcpListener::from_std(socket.into())?;
-            Ok(Self { address: socket.local_addr()?, socket })
+            Ok(Self { address: socket.local_addr()?, socket, tls: None })
         };
         bind().map_err(|source| StartError::Listen { setting, address: address.to_string(), source })
     }
@@ -60,15 +62,15 @@ impl Listener {
     }
 
     /// Serves each connection with `answer`. Dropping the future closes the port.
-    pub async fn accept<F: Future<Output = Response> + Send + 'static>(
-        self,
-        relay: &Arc<State>,
-        connections: &Connections,
-        answer: impl Fn(Arc<Peer>, Request) -> F + Copy + Send + Sync + Unpin + 'static,
-    ) -> Infallible {
+    pub async fn accept(self, relay: &Arc<State>, connections: &Connections, answer: impl Answer) -> Infallible {
         loop {
             match self.socket.accept().await {
-                Ok((socket, from)) => connections.serve(Box::new(socket), Peer::new(relay, from.ip()), answer),
+                Ok((socket, from)) => connections.serve(
+                    Box::new(socket),
+                    self.tls.clone(),
+                    Peer::new(relay, from.ip(), self.tls.is_some()),
+                    answer,
+                ),
                 Err(error) => {
                     // Most likely descriptors have run out, and trying again at once would only spin.
                     relay.faults.log("AcceptFailed", &error.to_string());
@@ -80,11 +82,12 @@ impl Listener {
 }
 
 impl Peer {
-    fn new(relay: &Arc<State>, address: IpAddr) -> Self {
+    fn new(relay: &Arc<State>, address: IpAddr, uses_tls: bool) -> Self {
         let address = address.to_canonical();
         Self {
             relay: relay.clone(),
             address,
+            uses_tls,
             address_header: super::header_rules::address_value(address),
             is_trusted_proxy: relay.settings.trusted_proxies.iter().any(|proxies| proxies.contains(&address)),
         }

@@ -92,7 +92,7 @@ impl Metrics {
     /// The Prometheus text format.
     pub fn render(&self, relay: &State) -> String {
         let _one_at_a_time = self.scrape.lock();
-        self.queued_bytes.set(relay.registry.budget.used() as i64);
+        self.queued_bytes.set(relay.registry.queued_bytes() as i64);
         self.tasks.set(tokio::runtime::Handle::current().metrics().num_alive_tasks() as i64);
         for (cache, counts) in [("token", &relay.gate.counts), ("did", relay.gate.verifier.resolver.cache_counts())] {
             for (result, is_hit) in [("hit", true), ("miss", false)] {

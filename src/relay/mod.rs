@@ -6,6 +6,7 @@
 mod admin;
 mod admission;
 mod buffer;
+mod certificates;
 mod connection;
 mod control;
 mod faults;
@@ -14,21 +15,25 @@ mod header_rules;
 mod listener;
 mod metrics;
 mod nonce;
+mod progress;
 mod rate;
 mod registry;
 mod route;
 mod settings;
+mod upload;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub use settings::{Limits, Settings, Timeouts};
 
 use self::admission::Admission;
+use self::certificates::Certificates;
 use self::connection::Connections;
 use self::faults::FaultLog;
 use self::listener::Listener;
@@ -55,6 +60,12 @@ pub enum StartError {
         /// What the system said.
         source: std::io::Error,
     },
+    /// Settings contradict each other.
+    #[error("{0}")]
+    Conflict(String),
+    /// The certificate or its key cannot be used.
+    #[error("cannot serve TLS")]
+    Tls(#[from] crate::tls::TlsError),
     /// The outbound HTTP client could not be built.
     #[error("cannot set up outbound HTTP")]
     Client(#[from] reqwest::Error),
@@ -68,6 +79,7 @@ pub struct Relay {
     state: Arc<State>,
     public: Listener,
     admin: Listener,
+    certificates: Option<Arc<Certificates>>,
 }
 
 /// What all connections share.
@@ -87,7 +99,13 @@ struct State {
 impl Relay {
     /// Takes the ports. Call it within a Tokio runtime.
     pub fn bind(settings: Settings) -> Result<Self, StartError> {
-        let public = Listener::tcp("listen", settings.listen, &settings)?;
+        let certificates = match (&settings.tls_cert_file, &settings.tls_key_file) {
+            (Some(chain), Some(key)) => Some(Certificates::load(chain, key)?),
+            (None, None) => None,
+            _ => return Err(StartError::Conflict("give both --tls-cert-file and --tls-key-file, or neither".into())),
+        };
+        let mut public = Listener::tcp("listen", settings.listen, &settings)?;
+        public.tls = certificates.clone().map(Certificates::acceptor);
         let admin = Listener::tcp("admin-listen", settings.admin_listen, &settings)?;
         let resolver = Resolver::new(settings.directory.clone(), &Roots::default())?;
         let state = State {
@@ -100,12 +118,18 @@ impl Relay {
             upgraded: TaskTracker::new(),
             settings,
         };
-        Ok(Self { state: Arc::new(state), public, admin })
+        Ok(Self { state: Arc::new(state), public, admin, certificates })
     }
 
     /// Where callers and hosts connect.
     pub fn address(&self) -> SocketAddr {
         self.public.address()
+    }
+
+    /// The URL by which clients reach the relay, if no proxy stands in front of it.
+    pub fn url(&self) -> String {
+        let scheme = if self.certificates.is_some() { "https" } else { "http" };
+        format!("{scheme}://{}:{}", self.state.settings.hostname, self.address().port())
     }
 
     /// Where metrics are served.
@@ -116,7 +140,7 @@ impl Relay {
     /// Serves until `shutdown` completes. Then it reports not ready, stops accepting, finishes open requests,
     /// closes the links and returns.
     pub async fn run(self, shutdown: impl Future<Output = ()>) {
-        let Self { state, public, admin } = self;
+        let Self { state, public, admin, certificates } = self;
         let (callers, operators) = (Connections::default(), Connections::default());
         let serve_and_drain = async {
             tokio::select! {
@@ -124,7 +148,6 @@ impl Relay {
                 never = public.accept(&state, &callers, route::answer) => match never {},
             }
             state.draining.cancel();
-            tracing::info!("shutting down: finishing open requests");
             if !callers.close(state.settings.timeouts.shutdown_timeout).await {
                 tracing::warn!("some requests were still open at the shutdown deadline");
             }
@@ -135,6 +158,7 @@ impl Relay {
         tokio::select! {
             () = serve_and_drain => {}
             never = admin.accept(&state, &operators, admin::answer) => match never {},
+            Some(never) = OptionFuture::from(certificates.as_ref().map(|it| it.reload_on_change(&state.faults))) => match never {},
             never = state.faults.report_counts() => match never {},
         }
         operators.close(Duration::ZERO).await;

@@ -22,7 +22,9 @@ const MAX_LINKS: usize = 5;
 pub struct Registry {
     /// A host lives while a link, a request or the grace after its leaving holds it.
     hosts: RwLock<HashMap<Label, Weak<Host>>>,
-    pub budget: Arc<Budget>,
+    // Apart, so that callers who do not read cannot keep callbacks out.
+    requests: Arc<Budget>,
+    responses: Arc<Budget>,
     limits: Limits,
     grace: Duration,
     started: Instant,
@@ -56,12 +58,17 @@ impl Registry {
     pub fn new(settings: &Settings) -> Arc<Self> {
         Arc::new(Self {
             hosts: RwLock::default(),
-            budget: Budget::new(settings.limits.max_total_queue),
+            requests: Budget::new(settings.limits.max_total_queue),
+            responses: Budget::new(settings.limits.max_total_unread),
             limits: settings.limits.clone(),
             grace: settings.timeouts.reconnect_grace,
             started: Instant::now(),
             is_closed: AtomicBool::new(false),
         })
+    }
+
+    pub fn queued_bytes(&self) -> usize {
+        self.requests.used() + self.responses.used()
     }
 
     pub fn find(&self, label: &str) -> Option<Arc<Host>> {
@@ -78,9 +85,9 @@ impl Registry {
         let place = hosts.entry(label.clone()).or_default();
         place.upgrade().unwrap_or_else(|| {
             let budgets = Budgets {
-                requests: self.budget.share(self.limits.max_host_queue),
-                responses: self.budget.share(self.limits.max_host_unread),
-                relay: self.budget.clone(),
+                requests: self.requests.share(self.limits.max_host_queue),
+                responses: self.responses.share(self.limits.max_host_unread),
+                all_responses: self.responses.clone(),
             };
             let (links, linked, open_requests) = Default::default();
             let host = Arc::new(Host { label, registry: self.clone(), links, linked, open_requests, budgets });

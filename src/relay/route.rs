@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use http::header::HOST;
-use http::{HeaderValue, Method, Uri};
+use http::header::{COOKIE, HOST};
+use http::{HeaderMap, HeaderValue, Method, Uri, Version};
 
 use super::listener::Peer;
 use super::{control, forward};
@@ -48,10 +48,21 @@ fn check_head(request: &mut Request, max_head: usize) -> Result<Option<HeaderVal
         *request.uri_mut() = target.cloned().map(Uri::from).unwrap_or_default();
         request.headers_mut().insert(HOST, host);
     }
+    if request.version() == Version::HTTP_2 {
+        join_cookies(request.headers_mut());
+    }
     let mut hosts = request.headers().get_all(HOST).into_iter();
     match (hosts.next(), hosts.next()) {
         (host, None) => Ok(host.cloned()),
         _ => Err(invalid("there is more than one Host header")),
+    }
+}
+
+/// RFC 9113 section 8.2.3: HTTP/2 may split the header, and other versions may not.
+fn join_cookies(headers: &mut HeaderMap) {
+    let crumbs: Vec<_> = headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    if let (2.., Ok(joined)) = (crumbs.len(), HeaderValue::try_from(crumbs.join(&b"; "[..]))) {
+        headers.insert(COOKIE, joined);
     }
 }
 

@@ -3,6 +3,7 @@
 
 use std::net::SocketAddr;
 use std::num::{NonZeroU32, NonZeroUsize};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
@@ -24,6 +25,12 @@ pub struct Settings {
     /// Where /metrics, /healthz and /readyz are served; keep it private
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9464", value_parser = listen_address)]
     pub admin_listen: SocketAddr,
+    /// Serve TLS with this PEM chain, for the hostname and *.<hostname>; it is reloaded when it changes
+    #[arg(long, value_name = "FILE")]
+    pub tls_cert_file: Option<PathBuf>,
+    /// The PEM private key of --tls-cert-file
+    #[arg(long, value_name = "FILE")]
+    pub tls_key_file: Option<PathBuf>,
     /// Proxies whose x-forwarded-* headers are believed, as addresses or CIDR blocks
     #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = network)]
     pub trusted_proxies: Vec<IpNet>,
@@ -61,7 +68,7 @@ pub struct Timeouts {
     /// How long a buffered body may take to arrive, plus a second for each 64 KiB that has arrived
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = duration)]
     pub body_timeout: Duration,
-    /// How long a caller's connection may go unused or unread; above the idle time of common proxies
+    /// How long a caller's connection may go unused, unread or mid-upload without a byte; above the idle time of common proxies
     #[arg(long, value_name = "DURATION", default_value = "150s", value_parser = duration)]
     pub idle_timeout: Duration,
     /// How long open requests get to finish at shutdown
@@ -95,12 +102,15 @@ pub struct Limits {
     /// Request bodies queued per host; one larger body may pass alone
     #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = size)]
     pub max_host_queue: usize,
-    /// Answers per host that callers have not read yet
+    /// Answers and streams per json host that callers have not read yet
     #[arg(long, value_name = "SIZE", default_value = "128MiB", value_parser = size)]
     pub max_host_unread: usize,
-    /// All queues of all hosts together
-    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = size)]
+    /// Request bodies queued for all hosts together
+    #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = size)]
     pub max_total_queue: usize,
+    /// Answers and streams of all hosts together that callers have not read yet
+    #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = size)]
+    pub max_total_unread: usize,
     /// Registrations a second from one address (IPv6: one /64); 0 turns the limit off
     #[arg(long, value_name = "COUNT", default_value = "100")]
     pub registration_rate: u32,

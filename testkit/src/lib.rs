@@ -4,6 +4,7 @@ pub mod deployed;
 pub mod directory;
 pub mod http;
 pub mod process;
+pub mod shim;
 
 use std::time::Duration;
 

@@ -9,7 +9,7 @@ use testkit::process::Process;
 
 use crate::support::*;
 
-const KEYRELAY: &str = env!("CARGO_BIN_EXE_keyrelay");
+pub const KEYRELAY: &str = env!("CARGO_BIN_EXE_keyrelay");
 pub const SERVE: &str = "serve --listen 127.0.0.1:0 --admin-listen 127.0.0.1:0 --plc-url http://127.0.0.1:1";
 
 pub fn keyrelay(args: &str) -> Result<Process> {

@@ -20,7 +20,7 @@ use tokio_websockets::{Message, ServerBuilder, WebSocketStream};
 use crate::lifecycle::pass;
 use crate::support::*;
 
-async fn hello(_: Request) -> Response {
+pub async fn hello(_: Request) -> Response {
     respond(StatusCode::OK, "hello")
 }
 
@@ -159,7 +159,8 @@ async fn the_did_document_is_the_origins_if_it_has_one_and_else_ours() -> Result
 async fn an_answer_that_the_json_link_cannot_carry_is_a_502_that_says_why() -> Result<()> {
     let (relay, key) = (TestRelay::start().await?, new_key());
     let binary = async |_| respond(StatusCode::OK, vec![0xff]);
-    let _host = RunningHost::connect(Host::new(relay.url(), key.clone()), binary).await?;
+    let _host =
+        RunningHost::connect(Host::new(relay.url(), key.clone()).transport(keyrelay::Transport::Json), binary).await?;
     let reply = relay.send(get(&key, "/")).reply().await?;
     assert_eq!(reply.status(), 502);
     assert!(json_of(&reply)["message"].as_str().unwrap().contains("not UTF-8"));

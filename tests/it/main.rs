@@ -5,9 +5,14 @@
 mod admission;
 mod commands;
 mod gate;
+mod h2_link;
 mod host;
 mod json_link;
 mod lifecycle;
 mod limits;
+mod streams;
 mod support;
+mod tls;
+mod transparency;
+mod tunnel;
 mod vectors;

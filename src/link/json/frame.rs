@@ -55,6 +55,10 @@ impl Writer {
         self
     }
 
+    pub fn base64(&mut self, bytes: &[u8]) -> &mut Self {
+        self.raw("\"").raw(&base64::Engine::encode(&crate::identity::BASE64, bytes)).raw("\"")
+    }
+
     /// Writes text that is JSON already.
     pub fn raw(&mut self, json: &str) -> &mut Self {
         self.0.extend_from_slice(json.as_bytes());
@@ -93,6 +97,13 @@ pub struct Frame<'a> {
     #[serde(default, deserialize_with = "null_is_a_value")]
     pub body: Option<&'a RawValue>,
     pub raw_body: Option<Text<'a>>,
+    pub subscription_id: Option<Text<'a>>,
+    pub nsid: Option<Text<'a>>,
+    pub data: Option<Text<'a>>,
+    #[serde(default, deserialize_with = "null_is_a_value")]
+    pub message: Option<&'a RawValue>,
+    pub code: Option<i64>,
+    pub reason: Option<Text<'a>>,
     #[serde(default)]
     pub gate: bool,
 }

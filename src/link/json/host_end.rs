@@ -3,20 +3,24 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
-use bytes::Bytes;
+use futures_util::future::{Either, maybe_done, select};
 use http::header::ACCEPT_ENCODING;
 use http::{HeaderValue, StatusCode};
 use http_body_util::LengthLimitError;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
+use tokio_websockets::Message;
 
 use super::frame::Frame;
+use super::streams::{Close, Stream, Streams};
 use super::wire::{End, Wire, frame_text};
-use super::{request, response};
-use crate::exchange::{Body, ErrorName, Handler, Request, Response, Socket, headers, respond, respond_error};
+use super::{MAX_FRAME_LEN, bridge, request, response};
+use crate::exchange::{
+    Body, Budget, ErrorName, Failure, Handler, Request, Response, Socket, headers, respond, respond_error, websocket,
+};
 use crate::link::{Ended, Goodbye};
 use crate::text::causes;
 
@@ -25,6 +29,8 @@ const PROBE_PATH: &str = "/xrpc/com.publicdomainrelay.temp.keepalive.ping";
 const MAX_RESPONSE_LEN: usize = 32 << 20;
 /// The link never says that a caller has left, so work that outlasts any caller is ended.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(120);
+const MAX_STREAM_BYTES: usize = 128 << 20;
+const STREAM_BUFFER_LEN: usize = 128 << 10;
 const MAX_OPEN_REQUESTS: usize = 4096;
 
 /// A link on which the relay has admitted this host.
@@ -37,7 +43,7 @@ pub struct HostEnd {
 impl HostEnd {
     /// Waits for the relay's verdict.
     pub async fn registered(socket: Socket) -> Result<Self, Ended> {
-        let mut wire = Wire::at_host(socket);
+        let mut wire = Wire::as_client(socket, MAX_FRAME_LEN);
         loop {
             let message = poll_fn(|cx| wire.poll_frame(cx)).await?;
             let frame = frame_text(&message).and_then(|text| Frame::parse(text).ok());
@@ -49,10 +55,11 @@ impl HostEnd {
 
     /// Serves until the link ends, or until `drain` has completed and no request is open.
     pub async fn serve(mut self, handler: Arc<impl Handler>, drain: impl Future<Output = ()>) -> Ended {
-        let mut drain = pin!(futures_util::future::maybe_done(drain));
-        let mut end = Answering { handler, answers: JoinSet::new() };
+        let mut drain = pin!(maybe_done(drain));
+        let budget = Budget::new(MAX_STREAM_BYTES);
+        let mut end = Answering { handler, answers: JoinSet::new(), streams: Streams::new(&budget), budget };
         let ended = poll_fn(|cx| match self.wire.poll_run(cx, &mut end) {
-            Poll::Pending if drain.as_mut().poll(cx).is_ready() && end.answers.is_empty() && self.wire.is_flushed() => {
+            Poll::Pending if drain.as_mut().poll(cx).is_ready() && end.is_idle() && self.wire.is_flushed() => {
                 Poll::Ready(Ended::Here(Goodbye::SHUTDOWN))
             }
             other => other,
@@ -66,29 +73,58 @@ impl HostEnd {
 
 struct Answering<H> {
     handler: Arc<H>,
-    answers: JoinSet<Vec<u8>>,
+    /// A request's task ends with its answer, a stream's with nothing.
+    answers: JoinSet<Option<Vec<u8>>>,
+    streams: Streams,
+    budget: Arc<Budget>,
 }
 
 impl<H: Handler> End for Answering<H> {
-    fn poll_outgoing(&mut self, cx: &mut Context<'_>) -> Poll<Bytes> {
-        // With nothing open there is nothing to wait for: the next request comes through `receive`.
-        while let Some(answer) = ready!(self.answers.poll_join_next(cx)) {
-            if let Ok(frame) = answer {
-                return Poll::Ready(frame.into());
+    fn poll_outgoing(&mut self, cx: &mut Context<'_>) -> Poll<Message> {
+        while let Poll::Ready(Some(answer)) = self.answers.poll_join_next(cx) {
+            if let Ok(Some(frame)) = answer {
+                return Poll::Ready(Message::text(frame));
             }
         }
-        Poll::Pending
+        self.streams.poll_outgoing(cx).map(Message::text)
     }
 
-    fn receive(&mut self, text: &str) {
-        let Some(mut frame) = Frame::parse(text).ok().filter(|frame| frame.kind() == "request") else { return };
-        let Some(id) = frame.request_id.take().map(|id| id.0.into_owned()) else { return };
-        let request = match self.answers.len() {
-            ..MAX_OPEN_REQUESTS => request::decode(frame),
+    fn poll_may_read(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.streams.poll_may_read(cx)
+    }
+
+    fn receive(&mut self, message: Message) {
+        let Some(frame) = frame_text(&message).and_then(|text| Frame::parse(text).ok()) else { return };
+        match frame.kind() {
             // A relay that does not even read the refusals gets no more of them.
-            open if open > 2 * MAX_OPEN_REQUESTS => return,
-            _ => Err(ErrorName::HostBusy.because("the host has too many open requests")),
-        };
+            "request" | "subscribe" if self.answers.len() > 2 * MAX_OPEN_REQUESTS => {}
+            "request" => self.answer(frame),
+            "subscribe" => self.open_stream(&frame),
+            _ => self.streams.receive(&frame),
+        }
+    }
+}
+
+impl<H: Handler> Answering<H> {
+    fn is_idle(&self) -> bool {
+        self.answers.is_empty() && self.streams.is_idle()
+    }
+
+    fn check_room(&self) -> Result<(), Failure> {
+        let busy = || ErrorName::HostBusy.because("the host has too many open requests");
+        if self.answers.len() < MAX_OPEN_REQUESTS { Ok(()) } else { Err(busy()) }
+    }
+
+    fn open_stream(&mut self, frame: &Frame<'_>) {
+        let (Some(id), Some(nsid)) = (&frame.subscription_id, &frame.nsid) else { return };
+        let request = self.check_room().and_then(|()| request::decode_head(&format!("/xrpc/{}", &**nsid), frame));
+        let stream = self.streams.open(id, "subscriptionClose");
+        self.answers.spawn(serve_stream(self.handler.clone(), request, stream, self.budget.clone()));
+    }
+
+    fn answer(&mut self, mut frame: Frame<'_>) {
+        let Some(id) = frame.request_id.take().map(|id| id.0.into_owned()) else { return };
+        let request = self.check_room().and_then(|()| request::decode(frame));
         let handler = self.handler.clone();
         self.answers.spawn(async move {
             let answer = async {
@@ -99,11 +135,37 @@ impl<H: Handler> End for Answering<H> {
             };
             let late = |_| Err("an answer that takes over two minutes to end".to_owned());
             match timeout(ANSWER_DEADLINE, answer).await.unwrap_or_else(late) {
-                Ok(frame) => frame,
-                Err(what) => encode(&id, not_carried(&what)).await.unwrap_or_default(),
+                Ok(frame) => Some(frame),
+                Err(what) => encode(&id, not_carried(&what)).await.ok(),
             }
         });
     }
+}
+
+/// Shows the handler a stream as the WebSocket request that it was.
+async fn serve_stream(
+    handler: Arc<impl Handler>,
+    request: Result<Request, Failure>,
+    mut stream: Stream,
+    budget: Arc<Budget>,
+) -> Option<Vec<u8>> {
+    let mut response = match request {
+        Ok(mut request) => {
+            request.headers_mut().extend(websocket::request_headers());
+            stream.farewell = Close::new(1011, "the origin did not answer");
+            timeout(ANSWER_DEADLINE, handler.handle(request)).await.ok()?
+        }
+        Err(failure) => failure.to_response(),
+    };
+    stream.farewell = Close::new(1011, &format!("the origin answered {}", response.status()));
+    let takeover = response.body_mut().take_takeover()?;
+    let (near, far) = tokio::io::duplex(STREAM_BUFFER_LEN);
+    let (bridge, origin) = (pin!(bridge::to_origin(Box::new(near), stream, budget)), takeover(Box::new(far)));
+    match select(bridge, origin).await {
+        Either::Left(((), origin)) => _ = timeout(websocket::PATIENT_CLOSE, origin).await,
+        Either::Right(((), bridge)) => bridge.await,
+    }
+    None
 }
 
 async fn handle(handler: &impl Handler, mut request: Request) -> Response {

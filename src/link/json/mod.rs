@@ -1,10 +1,12 @@
 //! The `json` link: one JSON object per WebSocket message, as deployed clients speak it. See `proto/json-link.md`.
 
+mod bridge;
 mod frame;
 mod host_end;
 mod relay_end;
 mod request;
 mod response;
+mod streams;
 mod wire;
 
 pub use host_end::HostEnd;

@@ -9,14 +9,16 @@ use std::task::{Context, Poll, Waker};
 use bytes::Bytes;
 use foldhash::HashMap;
 use http::Method;
-use http::header::{ACCESS_CONTROL_ALLOW_ORIGIN, CONTENT_LENGTH};
+use http::header::{ACCESS_CONTROL_ALLOW_ORIGIN, CONTENT_LENGTH, UPGRADE};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio_websockets::{Message, ServerBuilder};
 
 use super::frame::{Frame, Writer, salvage_request_id};
-use super::wire::{End, Wire};
-use super::{request, response};
+use super::streams::{Close, Streams};
+use super::wire::{End, Wire, frame_text};
+use super::{MAX_FRAME_LEN, bridge, request, response};
+use crate::exchange::websocket::Handshake;
 use crate::exchange::{Body, Charge, ErrorName, Failure, Request, Response, Socket, headers, websocket};
 use crate::identity::Label;
 use crate::link::{Budgets, Ended, Goodbye, SendError, link_lost};
@@ -38,7 +40,7 @@ struct Mailbox {
 
 /// Tells a host that has opened its WebSocket why it is not admitted. A browser could not read an HTTP status.
 pub async fn refuse(socket: Socket, failure: &Failure) {
-    websocket::close(&mut ServerBuilder::new().serve(socket), 1008, &failure.message).await;
+    websocket::close(&mut ServerBuilder::new().serve(socket), 1008, &failure.message, websocket::BRIEF_CLOSE).await;
 }
 
 /// Greets an admitted host. The link carries requests while the returned driver runs.
@@ -49,11 +51,11 @@ pub fn open(socket: Socket, label: &Label, hostname: &str, budgets: Budgets) -> 
         greeting.name(name).string(&label.did_web(hostname));
     }
     greeting.name("gate").raw("true");
-    let mut wire = Wire::at_relay(socket, Charge::new(&budgets.relay));
+    let mut wire = Wire::as_server(socket, MAX_FRAME_LEN, Charge::new(&budgets.all_responses));
     wire.queue(Message::text(greeting.finish()));
     // A host may answer a request of its previous link on this one, so ids do not start alike.
     let mailbox = Arc::new(Mutex::new(Mailbox { next_id: rand::random(), ..Mailbox::default() }));
-    (Sender(mailbox.clone()), Driver { wire, end: RelayEnd { mailbox, budgets } })
+    (Sender(mailbox.clone()), Driver { wire, end: RelayEnd { mailbox, budgets, streams: None } })
 }
 
 pub struct Sender(Arc<Mutex<Mailbox>>);
@@ -123,7 +125,10 @@ impl Driver {
             Poll::Pending => self.wire.poll_run(cx, &mut self.end),
         })
         .await;
-        self.end.close();
+        self.end.close(match ended {
+            Ended::Here(Goodbye::SHUTDOWN) => Close::new(1001, "server shutting down"),
+            _ => host_left(),
+        });
         Box::pin(self.wire.finish(&ended)).await;
         ended
     }
@@ -132,10 +137,13 @@ impl Driver {
 struct RelayEnd {
     mailbox: Arc<Mutex<Mailbox>>,
     budgets: Budgets,
+    /// Most links never have one.
+    streams: Option<Box<Streams>>,
 }
 
 impl RelayEnd {
-    fn close(&self) {
+    fn close(&self, close: Close) {
+        self.streams.iter().for_each(|streams| streams.end_all(&close));
         let closed = Mailbox { is_closed: true, ..Mailbox::default() };
         for (_, request, reply) in std::mem::replace(&mut *self.mailbox.lock(), closed).unsent {
             _ = reply.send(Err(SendError::Unsent(Box::new(request))));
@@ -144,6 +152,20 @@ impl RelayEnd {
 
     fn take_reply(&self, id: &str) -> Option<Reply> {
         self.mailbox.lock().sent.remove(&u64::from_str_radix(id, 16).ok()?)
+    }
+
+    /// The frame for a request. One that opens a stream is answered here and now, as deployed hosts expect.
+    fn encode(&mut self, id: &str, request: Request) -> Result<Vec<u8>, Failure> {
+        let handshake = request.headers().contains_key(UPGRADE).then(|| Handshake::of(request.headers()).ok());
+        let (Some(handshake), Some(nsid)) = (handshake.flatten(), request.uri().path().strip_prefix("/xrpc/")) else {
+            return request::encode(id, &request);
+        };
+        let frame = request::encode_subscribe(id, nsid, &request)?;
+        let budget = self.budgets.responses.clone();
+        let stream = self.streams.get_or_insert_with(|| Box::new(Streams::new(&budget))).open(id, "subscriptionCancel");
+        let response = handshake.accept(Body::upgrade(|caller| bridge::to_caller(caller, stream, budget)));
+        _ = self.take_reply(id).map(|reply| reply.send(Ok(response)));
+        Ok(frame)
     }
 
     fn charged(&self, response: http::Response<Bytes>) -> Result<Response, Failure> {
@@ -158,40 +180,54 @@ impl RelayEnd {
     }
 }
 
+fn host_left() -> Close {
+    Close::new(4004, "subscriber disconnected")
+}
+
 impl Drop for RelayEnd {
     fn drop(&mut self) {
-        self.close();
+        self.close(host_left());
     }
 }
 
 impl End for RelayEnd {
     /// Encodes a request only when the socket can take it, so a queued one is held once and can be withdrawn.
-    fn poll_outgoing(&mut self, cx: &mut Context<'_>) -> Poll<Bytes> {
+    fn poll_outgoing(&mut self, cx: &mut Context<'_>) -> Poll<Message> {
         loop {
             let mut mailbox = self.mailbox.lock();
             let Some((id, request, reply)) = mailbox.unsent.pop_front() else {
                 mailbox.driver = Some(cx.waker().clone());
-                return Poll::Pending;
+                drop(mailbox);
+                // Requests go first, so that no stream can hold up a callback.
+                return self
+                    .streams
+                    .as_ref()
+                    .map_or(Poll::Pending, |streams| streams.poll_outgoing(cx).map(Message::text));
             };
             mailbox.sent.insert(id, reply);
             drop(mailbox);
             let id = format!("{id:x}");
-            match request::encode(&id, &request).map(Bytes::from) {
-                Ok(frame) if frame.len() <= UNCHARGED_LEN => return Poll::Ready(frame),
-                Ok(frame) => return Poll::Ready(Charge::new(&self.budgets.requests).attach(frame)),
+            match self.encode(&id, request).map(Bytes::from) {
+                Ok(frame) if frame.len() <= UNCHARGED_LEN => return Poll::Ready(Message::text(frame)),
+                Ok(frame) => return Poll::Ready(Message::text(Charge::new(&self.budgets.requests).attach(frame))),
                 Err(failure) => _ = self.take_reply(&id).map(|reply| reply.send(Err(failure.into()))),
             }
         }
     }
 
-    fn receive(&mut self, text: &str) {
+    fn poll_may_read(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.streams.as_mut().map_or(Poll::Ready(()), |streams| streams.poll_may_read(cx))
+    }
+
+    fn receive(&mut self, message: Message) {
+        let Some(text) = frame_text(&message) else { return };
         match Frame::parse(text) {
             Ok(frame) if frame.kind() == "response" => {
                 if let Some(reply) = frame.request_id.as_deref().and_then(|id| self.take_reply(id)) {
                     _ = reply.send(response::decode(frame).and_then(|it| self.charged(it)).map_err(SendError::from));
                 }
             }
-            Ok(_) => {}
+            Ok(frame) => self.streams.iter_mut().for_each(|streams| streams.receive(&frame)),
             Err(_) => {
                 if let Some(reply) = salvage_request_id(text).and_then(|id| self.take_reply(&id)) {
                     let why = "a member of the host's #response frame has the wrong type";

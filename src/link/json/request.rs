@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use bytes::Bytes;
-use http::header::{CONTENT_LENGTH, COOKIE};
+use http::header::{AUTHORIZATION, CONNECTION, CONTENT_LENGTH, COOKIE, TE, UPGRADE};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde::de::IgnoredAny;
@@ -23,7 +23,7 @@ fn unsupported(what: &str) -> Failure {
 /// The frame for a request whose body is in memory, or why the frame would damage it.
 pub fn encode(id: &str, request: &Request) -> Result<Vec<u8>, Failure> {
     let body = request.body().as_whole().ok_or_else(|| unsupported("a streamed body"))?;
-    let body = str::from_utf8(body).map_err(|_| unsupported("a body that is not UTF-8"))?;
+    let body = simdutf8::basic::from_utf8(body).map_err(|_| unsupported("a body that is not UTF-8"))?;
     let has_body = !matches!(*request.method(), Method::GET | Method::HEAD);
     if !has_body && !body.is_empty() {
         return Err(unsupported("the body of a GET or HEAD"));
@@ -39,7 +39,9 @@ pub fn encode(id: &str, request: &Request) -> Result<Vec<u8>, Failure> {
     frame.name("method").string(request.method().as_str());
     frame.name("path").string(request.uri().path());
     write_params(&mut frame, request.uri())?;
-    write_headers(&mut frame, request.headers().keys(), request.headers())?;
+    // The link has no trailers, and an upgrade that is not a stream goes on as a plain request.
+    let names = request.headers().keys().filter(|&name| !matches!(*name, CONNECTION | UPGRADE | TE));
+    write_headers(&mut frame, names, request.headers())?;
     if has_body {
         frame.name("rawBody").string(body);
     }
@@ -50,7 +52,16 @@ pub fn encode(id: &str, request: &Request) -> Result<Vec<u8>, Failure> {
     Ok(frame.finish())
 }
 
-pub fn write_params(frame: &mut Writer, uri: &Uri) -> Result<(), Failure> {
+/// The frame that opens a stream.
+pub fn encode_subscribe(id: &str, nsid: &str, request: &Request) -> Result<Vec<u8>, Failure> {
+    let mut frame = Writer::new("subscribe", 1024);
+    frame.name("subscriptionId").string(id).name("nsid").string(nsid);
+    write_params(&mut frame, request.uri())?;
+    write_headers(&mut frame, [AUTHORIZATION, HeaderName::from_static("atproto-proxy")].iter(), request.headers())?;
+    Ok(frame.finish())
+}
+
+fn write_params(frame: &mut Writer, uri: &Uri) -> Result<(), Failure> {
     let decode = |text: &str| {
         let decoded = percent_decode_str(&text.replace('+', " ")).decode_utf8().map(String::from);
         decoded.map_err(|_| unsupported("a query that is not UTF-8"))
@@ -74,12 +85,12 @@ pub fn write_params(frame: &mut Writer, uri: &Uri) -> Result<(), Failure> {
 }
 
 /// Hosts take one string per name, so repeats are joined.
-pub fn write_headers<'a>(
+fn write_headers<'a>(
     frame: &mut Writer,
     names: impl Iterator<Item = &'a HeaderName>,
     headers: &HeaderMap,
 ) -> Result<(), Failure> {
-    let text = |bytes| str::from_utf8(bytes).map_err(|_| unsupported("a header that is not UTF-8"));
+    let text = |bytes| simdutf8::basic::from_utf8(bytes).map_err(|_| unsupported("a header that is not UTF-8"));
     frame.name("headers").raw("{");
     for name in names {
         let mut values = headers.get_all(name).into_iter().map(HeaderValue::as_bytes);

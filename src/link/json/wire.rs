@@ -1,4 +1,4 @@
-//! The WebSocket under a `json` link: batched writes, pings, and reads that a blocked write never stops.
+//! The WebSocket under a `json` link, or at the far end of one of its streams: batched writes, pings, and reads that a blocked write never stops.
 
 use std::task::{Context, Poll, ready};
 
@@ -6,7 +6,6 @@ use bytes::Bytes;
 use futures_util::{SinkExt, StreamExt};
 use tokio_websockets::{ClientBuilder, Limits, Message, ServerBuilder, WebSocketStream};
 
-use super::MAX_FRAME_LEN;
 use crate::exchange::{Charge, Socket, websocket};
 use crate::link::liveness::{self, Metered, Pulse, Silence};
 use crate::link::{Ended, Goodbye};
@@ -21,11 +20,13 @@ const CONTROL_OVERHEAD: usize = 6;
 /// A smaller part of a message is not worth counting.
 const UNCHARGED_LEN: usize = 64 * 1024;
 
-/// What one end does with frames.
+/// What one end does with text and binary messages.
 pub trait End {
-    /// The next frame to send.
-    fn poll_outgoing(&mut self, cx: &mut Context<'_>) -> Poll<Bytes>;
-    fn receive(&mut self, frame: &str);
+    /// The next message to send.
+    fn poll_outgoing(&mut self, cx: &mut Context<'_>) -> Poll<Message>;
+    /// Ready when it can take another message.
+    fn poll_may_read(&mut self, cx: &mut Context<'_>) -> Poll<()>;
+    fn receive(&mut self, message: Message);
 }
 
 pub struct Wire {
@@ -40,30 +41,31 @@ pub struct Wire {
 }
 
 impl Wire {
-    pub fn at_relay(socket: Socket, arriving: Charge) -> Self {
-        Self::new(socket, Some(arriving), |socket, limits| ServerBuilder::new().limits(limits).serve(socket))
+    pub fn as_server(socket: Socket, max_len: usize, arriving: Charge) -> Self {
+        Self::new(socket, Some(arriving), |socket| ServerBuilder::new().limits(limits(max_len)).serve(socket))
     }
 
-    pub fn at_host(socket: Socket) -> Self {
-        Self::new(socket, None, |socket, limits| ClientBuilder::new().limits(limits).take_over(socket))
+    pub fn as_client(socket: Socket, max_len: usize) -> Self {
+        Self::new(socket, None, |socket| ClientBuilder::new().limits(limits(max_len)).take_over(socket))
     }
 
-    fn new(
-        socket: Socket,
-        arriving: Option<Charge>,
-        open: impl FnOnce(Metered, Limits) -> WebSocketStream<Metered>,
-    ) -> Self {
+    fn new(socket: Socket, arriving: Option<Charge>, open: impl FnOnce(Metered) -> WebSocketStream<Metered>) -> Self {
         let (socket, pulse) = liveness::watch(socket);
-        let socket = open(socket, Limits::default().max_payload_len(Some(MAX_FRAME_LEN)));
+        let socket = open(socket);
         Self { socket, pulse, needs_flush: false, unsent_pongs: 0, bytes_finished: 0, arriving }
     }
 
     /// Moves frames both ways until the link ends.
     pub fn poll_run(&mut self, cx: &mut Context<'_>, end: &mut impl End) -> Poll<Ended> {
-        while let Poll::Ready(frame) = self.poll_frame(cx) {
-            match frame {
-                Ok(frame) => frame_text(&frame).into_iter().for_each(|text| end.receive(text)),
-                Err(ended) => return Poll::Ready(ended),
+        loop {
+            if end.poll_may_read(cx).is_pending() {
+                self.pulse.excuse();
+                break;
+            }
+            match self.poll_frame(cx) {
+                Poll::Ready(Ok(message)) => end.receive(message),
+                Poll::Ready(Err(ended)) => return Poll::Ready(ended),
+                Poll::Pending => break,
             }
         }
         while let Poll::Ready(silence) = self.pulse.poll_silence(cx) {
@@ -119,10 +121,10 @@ impl Wire {
             }
             let mut batch_len = 0;
             while batch_len < BATCH_LEN
-                && let Poll::Ready(frame) = end.poll_outgoing(cx)
+                && let Poll::Ready(message) = end.poll_outgoing(cx)
             {
-                batch_len += frame.len();
-                self.queue(Message::text(frame));
+                batch_len += CONTROL_OVERHEAD + message.as_payload().len();
+                self.queue(message);
             }
             may_have_more = batch_len >= BATCH_LEN;
         }
@@ -140,8 +142,16 @@ impl Wire {
 
     pub async fn finish(&mut self, ended: &Ended) {
         let goodbye = if let Ended::Here(goodbye) = ended { *goodbye } else { Goodbye::SHUTDOWN };
-        websocket::close(&mut self.socket, goodbye.code, goodbye.reason).await;
+        websocket::close(&mut self.socket, goodbye.code, goodbye.reason, websocket::BRIEF_CLOSE).await;
     }
+
+    pub async fn close_patiently(&mut self, code: u16, reason: &str) {
+        websocket::close(&mut self.socket, code, reason, websocket::PATIENT_CLOSE).await;
+    }
+}
+
+fn limits(max_len: usize) -> Limits {
+    Limits::default().max_payload_len(Some(max_len))
 }
 
 pub fn frame_text(message: &Message) -> Option<&str> {

@@ -1,0 +1,158 @@
+//! TCP bytes in WebSocket messages, as deployed tunnels carry them, with half-close added.
+//!
+//! A caller that asks for [`HALF_CLOSE`] and its host each end their direction with an empty message. Any relay
+//! passes one on, and a host that does not know it writes nothing.
+
+use std::io;
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use futures_util::{SinkExt, StreamExt};
+use http::StatusCode;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio_util::sync::CancellationToken;
+use tokio_websockets::{ClientBuilder, Limits, Message, WebSocketStream};
+use url::Url;
+
+use crate::exchange::{Socket, websocket};
+use crate::text::{causes, excerpt};
+use crate::tls::Roots;
+
+pub(crate) const PATH: &str = "/xrpc/com.fedproxy.temp.xrpc.tunnel";
+pub(crate) const HALF_CLOSE: &str = "halfClose=true";
+/// The most that deployed hosts send at once.
+const CHUNK_LEN: usize = 64 * 1024;
+const MAX_MESSAGE_LEN: usize = 4 << 20;
+/// Longer than a relay waits for a host to return and then to answer.
+const OPEN_DEADLINE: Duration = Duration::from_secs(45);
+/// TCP does not say whether a target that has stopped sending still reads, so input is forwarded until it pauses.
+const QUIET_INPUT_AFTER_END: Duration = Duration::from_secs(2);
+
+/// Why a tunnel could not be opened, or broke.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum TunnelError {
+    /// The relay could not be reached.
+    #[error("cannot reach the relay")]
+    Http(#[from] reqwest::Error),
+    /// The relay or the host said no.
+    #[error("the tunnel was refused: {0}")]
+    Refused(String),
+    /// It ended before both sides had finished.
+    #[error("the tunnel broke: {0}")]
+    Broken(String),
+    /// The local input or output failed.
+    #[error(transparent)]
+    Local(#[from] io::Error),
+}
+
+impl From<tokio_websockets::Error> for TunnelError {
+    fn from(error: tokio_websockets::Error) -> Self {
+        Self::Broken(causes(&error))
+    }
+}
+
+/// A byte stream to the TCP target that a host exposes.
+pub struct Tunnel(WebSocketStream<Socket>);
+
+impl Tunnel {
+    /// Opens a tunnel to the host at `host_url`.
+    pub async fn open(host_url: &Url, roots: &Roots) -> Result<Self, TunnelError> {
+        let mut url = host_url.clone();
+        url.set_path(PATH);
+        url.set_query(Some(HALF_CLOSE));
+        let request = super::http_client(&url, roots)?.get(url).headers(websocket::request_headers());
+        let open = async {
+            let response = request.send().await?;
+            if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+                let status = response.status();
+                let reason = super::read_error(response).await.unwrap_or_else(|| status.to_string());
+                return Err(TunnelError::Refused(reason));
+            }
+            Ok(Self(ClientBuilder::new().limits(limits()).take_over(Box::new(response.upgrade().await?) as Socket)))
+        };
+        tokio::time::timeout(OPEN_DEADLINE, open).await.map_err(|_| TunnelError::Refused("no answer came".into()))?
+    }
+
+    /// Copies `input` to the target and the target's bytes to `output`, which is shut down and dropped at their end.
+    pub async fn join(self, input: impl AsyncRead + Unpin, output: impl AsyncWrite + Unpin) -> Result<(), TunnelError> {
+        carry(self.0, input, output, Ending::HalfCloseUntilQuiet).await
+    }
+}
+
+pub(crate) fn limits() -> Limits {
+    Limits::default().max_payload_len(Some(MAX_MESSAGE_LEN))
+}
+
+/// What the end of one direction means for the other.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Ending {
+    Close,
+    HalfClose,
+    HalfCloseUntilQuiet,
+}
+
+pub(crate) async fn carry(
+    mut socket: WebSocketStream<Socket>,
+    mut input: impl AsyncRead + Unpin,
+    output: impl AsyncWrite + Unpin,
+    ending: Ending,
+) -> Result<(), TunnelError> {
+    let (mut sink, mut messages) = (&mut socket).split();
+    let peer_ended = CancellationToken::new();
+    let send = async {
+        let mut chunk = BytesMut::new();
+        loop {
+            chunk.reserve(CHUNK_LEN);
+            let mut limited = (&mut input).take(CHUNK_LEN as u64);
+            let gone_quiet = async {
+                peer_ended.cancelled().await;
+                tokio::time::sleep(QUIET_INPUT_AFTER_END).await;
+            };
+            tokio::select! {
+                read = limited.read_buf(&mut chunk) => if read? == 0 { break },
+                () = gone_quiet, if ending == Ending::HalfCloseUntilQuiet => break,
+            }
+            sink.send(Message::binary(chunk.split())).await?;
+        }
+        if ending != Ending::Close {
+            sink.send(Message::binary(Bytes::new())).await?;
+            peer_ended.cancelled().await;
+        }
+        Ok(())
+    };
+    let receive = async {
+        let mut output = Some(output);
+        while let Some(message) = messages.next().await.transpose()? {
+            let close = message.as_close().map(|(code, reason)| (u16::from(code), reason));
+            let is_data = message.is_binary() || message.is_text();
+            let is_end = is_data && message.as_payload().is_empty() && ending != Ending::Close;
+            if let Some((code, reason)) = close.filter(|(code, _)| !matches!(code, 1000 | 1005)) {
+                return Err(TunnelError::Broken(format!("closed with {code} {}", excerpt(reason))));
+            } else if close.is_some() || is_end {
+                if let Some(mut output) = output.take() {
+                    _ = output.shutdown().await;
+                }
+                peer_ended.cancel();
+                if close.is_some() {
+                    return Ok(());
+                }
+            } else if let Some(output) = output.as_mut().filter(|_| is_data) {
+                output.write_all(message.as_payload()).await?;
+                output.flush().await?;
+            }
+        }
+        Err(TunnelError::Broken("the connection closed".into()))
+    };
+    let outcome = tokio::select! {
+        biased;
+        outcome = receive => outcome,
+        outcome = send => outcome,
+    };
+    drop((sink, messages));
+    match &outcome {
+        Ok(()) => websocket::close(&mut socket, 1000, "", websocket::PATIENT_CLOSE).await,
+        Err(error) => websocket::close(&mut socket, 1011, &error.to_string(), websocket::BRIEF_CLOSE).await,
+    }
+    outcome
+}
