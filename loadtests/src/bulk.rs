@@ -153,8 +153,7 @@ pub async fn stalled_streams(options: &Options) -> Result<()> {
     let columns =
         ["", "relay, MiB more after 4 s / 8 s", "`expose`, the same", "a callback on that link, slowest of 20, ms"];
     report::heading("Streams of 1 GiB whose reader has stopped, on one h2 link", &columns);
-    for (direction, count) in [Direction::Download, Direction::Upload].into_iter().flat_map(|it| [(it, 1), (it, 1000)])
-    {
+    for (direction, count) in [Direction::Download, Direction::Upload].into_iter().flat_map(|it| [(it, 1), (it, 200)]) {
         let origin = origin().await?;
         let tunnel = exposed(options, &origin).await?;
         let (address, processes) = (tunnel.server.address, [&tunnel.server.process, &tunnel.client]);

@@ -5,7 +5,7 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use keyrelay::Transport::{self, H2, Json};
+use keyrelay::Transport::{self, H2, Json, WebRtc};
 use keyrelay::identity::{HighS, Label};
 
 use crate::callers::{self, Turn};
@@ -16,17 +16,18 @@ use crate::{Options, workload};
 
 const CONNECTIONS: usize = 64;
 /// Signed before each turn, since signing costs more than the relay's whole work.
-const NEW_TOKENS_PER_TURN: usize = 6000;
-const WARM_UP: Duration = Duration::from_millis(300);
+const NEW_TOKENS_PER_TURN: usize = 4000;
+const WARM_UP: Duration = Duration::from_millis(150);
 
 #[derive(Clone, Copy)]
 enum Setup {
-    HaProxy,
+    HaProxy { origins: usize },
     Relay { transport: Transport, hosts: usize, new_tokens: bool },
 }
 
-const ROWS: [(&str, Setup); 8] = [
-    ("HAProxy, verifying nothing", Setup::HaProxy),
+const ROWS: [(&str, Setup); 10] = [
+    ("HAProxy, 1 origin", Setup::HaProxy { origins: 1 }),
+    ("HAProxy, 1,000 origins by name", Setup::HaProxy { origins: 1000 }),
     ("json, 1 host, reused token", Setup::Relay { transport: Json, hosts: 1, new_tokens: false }),
     ("json, 1,000 hosts, reused token", Setup::Relay { transport: Json, hosts: 1000, new_tokens: false }),
     ("json, 1 host, new tokens", Setup::Relay { transport: Json, hosts: 1, new_tokens: true }),
@@ -34,6 +35,7 @@ const ROWS: [(&str, Setup); 8] = [
     ("h2, 1 host, reused token", Setup::Relay { transport: H2, hosts: 1, new_tokens: false }),
     ("h2, 1,000 hosts, reused token", Setup::Relay { transport: H2, hosts: 1000, new_tokens: false }),
     ("h2, 1 host, new tokens", Setup::Relay { transport: H2, hosts: 1, new_tokens: true }),
+    ("webrtc, 1 host, reused token", Setup::Relay { transport: WebRtc, hosts: 1, new_tokens: false }),
 ];
 
 struct Row {
@@ -49,10 +51,10 @@ struct Row {
 impl Row {
     async fn start(options: &Options, name: &'static str, setup: Setup) -> Result<Self> {
         let (subject, labels, new_tokens, _far_end): (_, _, _, Box<dyn Any>) = match setup {
-            Setup::HaProxy => {
+            Setup::HaProxy { origins } => {
                 let origin = hosts::origin().await?;
-                let label = testkit::new_key().did_key().label();
-                (Subject::haproxy(origin.address).await?, vec![label], false, Box::new(origin))
+                let labels: Vec<_> = (0..origins).map(|_| testkit::new_key().did_key().label()).collect();
+                (Subject::haproxy(origin.address, &labels).await?, labels, false, Box::new(origin))
             }
             Setup::Relay { transport, hosts, new_tokens } => {
                 let relay = Subject::keyrelay(options, transport).await?;
@@ -88,7 +90,8 @@ impl Row {
 
 pub async fn run(options: &Options) -> Result<()> {
     let mut rows = Vec::new();
-    for (name, setup) in ROWS.into_iter().filter(|(name, setup)| options.wants(name) || matches!(setup, Setup::HaProxy))
+    for (name, setup) in
+        ROWS.into_iter().filter(|(name, setup)| options.wants(name) || matches!(setup, Setup::HaProxy { origins: 1 }))
     {
         rows.push(Row::start(options, name, setup).await?);
     }

@@ -4,6 +4,7 @@
 mod bulk;
 mod callbacks;
 mod callers;
+mod churn;
 mod hosts;
 mod memory;
 mod report;
@@ -28,10 +29,10 @@ struct Options {
     #[arg(long)]
     keyrelay: Option<PathBuf>,
     /// Turns that each row gets; its figure is their median
-    #[arg(long, default_value = "9")]
+    #[arg(long, default_value = "15")]
     rounds: std::num::NonZeroUsize,
     /// The length of a turn
-    #[arg(long, default_value = "1s", value_parser = keyrelay::settings::duration)]
+    #[arg(long, default_value = "400ms", value_parser = keyrelay::settings::duration)]
     turn: Duration,
     /// Only the rows whose names hold one of these
     #[arg(long)]
@@ -46,6 +47,7 @@ enum Part {
     Bulk,
     LongPath,
     StalledStreams,
+    Churn,
 }
 
 impl Options {
@@ -69,6 +71,7 @@ async fn main() -> Result<()> {
             Part::Bulk => bulk::cost(&options).await?,
             Part::LongPath => bulk::long_path(&options).await?,
             Part::StalledStreams => bulk::stalled_streams(&options).await?,
+            Part::Churn => churn::run(&options).await?,
             Part::Idle => memory::idle_hosts(&options).await?,
             Part::Stalled => memory::stalled_host(&options).await?,
         }

@@ -15,13 +15,12 @@ use crate::hosts::Hosts;
 use crate::subjects::Subject;
 use crate::{Options, report, workload};
 
-const IDLE_HOSTS: usize = 10_000;
 const STALLED_CALLERS: usize = 3000;
 const MIB: f64 = (1 << 20) as f64;
 
 pub async fn idle_hosts(options: &Options) -> Result<()> {
-    let columns = ["link", "CPU µs per registration", "KiB per idle host", "KiB after a callback each"];
-    report::heading("10,000 hosts", &columns);
+    let columns = ["link", "hosts", "CPU µs per registration", "KiB per idle host", "KiB after a callback each"];
+    report::heading("Idle hosts", &columns);
     for &transport in Transport::VARIANTS.iter().filter(|transport| options.wants(&transport.to_string())) {
         idle_hosts_on(options, transport).await?;
     }
@@ -29,21 +28,27 @@ pub async fn idle_hosts(options: &Options) -> Result<()> {
 }
 
 async fn idle_hosts_on(options: &Options, transport: Transport) -> Result<()> {
+    let count = if transport == Transport::WebRtc { 1000 } else { 10_000 };
     let relay = Subject::keyrelay(options, transport).await?;
     let (cpu, memory) = (relay.process.cpu_time()?, relay.process.memory()?);
-    let hosts = Hosts::start(relay.address, transport, IDLE_HOSTS).await?;
-    let registration = (relay.process.cpu_time()? - cpu).as_secs_f64() * 1e6 / IDLE_HOSTS as f64;
+    let hosts = Hosts::start(relay.address, transport, count).await?;
+    let registration = (relay.process.cpu_time()? - cpu).as_secs_f64() * 1e6 / count as f64;
     let per_host = async || {
         sleep(Duration::from_secs(3)).await;
-        anyhow::Ok(format!("{:.1}", (relay.process.memory()? - memory) as f64 / 1024.0 / IDLE_HOSTS as f64))
+        anyhow::Ok(format!("{:.1}", (relay.process.memory()? - memory) as f64 / 1024.0 / count as f64))
     };
     let idle = per_host().await?;
 
     let (caller, body) = (testkit::new_key(), workload::bid(workload::BID_LEN));
     let requests: Vec<_> = hosts.labels.iter().map(|host| workload::callback(&caller, host, &body)).collect();
-    callers::drive(&mut callers::connect(relay.address, 64).await?, &requests, IDLE_HOSTS, Duration::from_secs(60))
-        .await?;
-    report::row(&[&transport.to_string(), &format!("{registration:.0}"), &idle, &per_host().await?]);
+    callers::drive(&mut callers::connect(relay.address, 64).await?, &requests, count, Duration::from_secs(60)).await?;
+    report::row(&[
+        &transport.to_string(),
+        &count.to_string(),
+        &format!("{registration:.0}"),
+        &idle,
+        &per_host().await?,
+    ]);
     Ok(())
 }
 

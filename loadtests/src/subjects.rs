@@ -33,21 +33,32 @@ impl Subject {
     }
 
     /// Default settings, except that all hosts here share one address.
-    pub async fn keyrelay(options: &Options, _transport: Transport) -> Result<Self> {
+    pub async fn keyrelay(options: &Options, transport: Transport) -> Result<Self> {
         let address = free_address()?;
         let flags = format!(
             "serve --listen {address} --admin-listen 127.0.0.1:0 --registration-rate 0 --plc-url http://127.0.0.1:1"
         );
+        let flags = if transport == Transport::WebRtc { flags + " --webrtc-listen 127.0.0.1:0" } else { flags };
         Self::start(options.keyrelay()?, &flags.split(' ').collect::<Vec<_>>(), address).await
     }
 
-    /// One HTTP hop with kept-alive connections on both sides, and no log.
-    pub async fn haproxy(origin: SocketAddr) -> Result<Self> {
+    /// One HTTP hop with kept-alive connections on both sides, and no log. With several labels it routes by name, and
+    /// keeps connections for each, as a relay must.
+    pub async fn haproxy(origin: SocketAddr, labels: &[Label]) -> Result<Self> {
         let (address, config) = (free_address()?, tempfile::NamedTempFile::new()?);
-        let text = format!(
-            "global\n nbthread 1\n maxconn 4000\n\
+        let route = match labels {
+            [only] => format!("default_backend {only}.localhost"),
+            _ => "use_backend %[req.hdr(host)]".to_owned(),
+        };
+        let mut text = format!(
+            "global\n nbthread 1\n maxconn 8000\n\
              defaults\n mode http\n http-reuse always\n timeout connect 5s\n timeout client 600s\n timeout server 600s\n\
-             listen hop\n bind {address}\n server origin {origin}\n"
+             frontend hop\n bind {address}\n {route}\n"
+        );
+        text.extend(
+            labels
+                .iter()
+                .map(|label| format!("backend {label}.localhost\n server origin {origin} pool-purge-delay 600s\n")),
         );
         std::fs::write(&config, text)?;
         Self::start("haproxy", &["-db", "-f", &config.path().to_string_lossy()], address).await

@@ -79,7 +79,7 @@ impl ClientArgs {
 pub struct HostArgs {
     #[command(flatten)]
     pub client: ClientArgs,
-    /// The kind of link: auto, h2 or json. auto takes h2, and falls back to json
+    /// The kind of link: auto, h2, json or webrtc. auto takes h2, and falls back to json
     #[arg(long, value_name = "KIND", default_value = "auto", value_parser = transport)]
     transport: std::option::Option<Transport>,
     /// Also accept tokens addressed to this DID, such as your repo's; only verified callbacks then arrive
@@ -91,7 +91,7 @@ pub struct HostArgs {
 }
 
 fn transport(name: &str) -> Result<Option<Transport>, &'static str> {
-    if name == "auto" { Ok(None) } else { name.parse().map(Some).map_err(|_| "write auto, h2 or json") }
+    if name == "auto" { Ok(None) } else { name.parse().map(Some).map_err(|_| "write auto, h2, json or webrtc") }
 }
 
 impl HostArgs {

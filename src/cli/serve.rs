@@ -36,6 +36,10 @@ pub fn run(args: Args) -> Result<()> {
         let url = relay.url();
         info!("listening on {} as {url}", relay.address());
         info!("metrics are at http://{}/metrics", relay.admin_address());
+        if let Some(address) = relay.webrtc_address() {
+            info!("WebRTC is on UDP {address}");
+        }
+        info!("to receive callbacks in a browser tab, open {url}/");
         let flag = if url == super::client_args::DEFAULT_RELAY { String::new() } else { format!(" --relay {url}") };
         info!("next, in another terminal: keyrelay listen{flag}");
         relay.run(shutdown).await;

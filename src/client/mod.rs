@@ -29,7 +29,7 @@ pub(crate) fn http_client(server: &Url, roots: &Roots) -> reqwest::Result<reqwes
     if is_loopback(server) { client.no_proxy() } else { client }.build()
 }
 
-fn is_loopback(url: &Url) -> bool {
+pub(crate) fn is_loopback(url: &Url) -> bool {
     match url.host() {
         Some(url::Host::Domain(name)) => is_localhost(name),
         Some(url::Host::Ipv4(address)) => address.is_loopback(),
@@ -59,5 +59,9 @@ pub(crate) async fn read_error(response: reqwest::Response) -> Option<String> {
 }
 
 pub(crate) async fn read_json<T: DeserializeOwned>(response: reqwest::Response) -> Option<T> {
-    serde_json::from_slice(&Body::stream(reqwest::Body::from(response)).read(MAX_REPLY_LEN).await.ok()?).ok()
+    serde_json::from_slice(&read_small(response).await?).ok()
+}
+
+pub(crate) async fn read_small(response: reqwest::Response) -> Option<bytes::Bytes> {
+    Body::stream(reqwest::Body::from(response)).read(MAX_REPLY_LEN).await.ok()
 }

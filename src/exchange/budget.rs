@@ -5,6 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use bytes::Bytes;
 
+const MODEST_FRACTION: usize = 16;
+
 /// A number of bytes to share. One host's budget also draws on the whole relay's.
 #[derive(Debug)]
 pub(crate) struct Budget {
@@ -20,6 +22,11 @@ impl Budget {
 
     pub fn share(self: &Arc<Self>, limit: usize) -> Arc<Self> {
         Arc::new(Self { limit, used: AtomicUsize::new(0), parent: Some(self.clone()) })
+    }
+
+    /// Another share of the same size, in the same whole.
+    pub fn sibling(&self) -> Arc<Self> {
+        Arc::new(Self { limit: self.limit, used: AtomicUsize::new(0), parent: self.parent.clone() })
     }
 
     pub fn used(&self) -> usize {
@@ -48,8 +55,14 @@ impl Charge {
     }
 
     /// Whether this message may grow. Only what others hold counts, so one that is over the limit passes alone.
+    ///
+    /// Half of the whole relay's budget is kept for hosts that hold little, so a few greedy ones starve no one.
     pub fn has_room(&self) -> bool {
-        self.budget.levels().all(|level| level.used().saturating_sub(self.bytes) < level.limit)
+        let fits = |budget: &Budget, limit| budget.used().saturating_sub(self.bytes) < limit;
+        let own = &*self.budget;
+        let is_modest = own.used() <= own.limit / MODEST_FRACTION;
+        fits(own, own.limit)
+            && own.parent.as_ref().is_none_or(|all| fits(all, if is_modest { all.limit } else { all.limit / 2 }))
     }
 
     /// Records that `bytes` are held now, room or not.
@@ -96,6 +109,16 @@ mod tests {
         assert!(!Charge::new(&host).has_room());
         drop(large);
         assert!(Charge::new(&host).has_room());
+    }
+
+    #[test]
+    fn greedy_hosts_leave_room_for_modest_ones() {
+        let relay = Budget::new(1000);
+        let [mut hog, mut greedy, mut modest] = [(); 3].map(|()| Charge::new(&relay.share(160)));
+        for (charge, bytes) in [(&mut hog, 500), (&mut greedy, 11), (&mut modest, 10)] {
+            charge.set(bytes);
+        }
+        assert!(modest.has_room() && !greedy.has_room());
     }
 
     #[test]

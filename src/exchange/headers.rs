@@ -105,3 +105,13 @@ pub fn take_upgrade(headers: &mut HeaderMap) -> Option<HeaderValue> {
 pub fn expects_continue(headers: &HeaderMap) -> bool {
     lists(headers, EXPECT, "100-continue")
 }
+
+/// Removes a response's hop-by-hop and `unwanted` headers. A 101 keeps the two that make it one.
+pub fn keep_end_to_end(response: &mut Response, unwanted: impl Fn(&HeaderName) -> bool) {
+    let is_switch = response.status() == StatusCode::SWITCHING_PROTOCOLS;
+    let upgrade = is_switch.then(|| take_upgrade(response.headers_mut())).flatten();
+    remove_hop_by_hop(response.headers_mut(), unwanted);
+    if let Some(protocol) = upgrade {
+        set_upgrade(response.headers_mut(), protocol);
+    }
+}

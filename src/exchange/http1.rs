@@ -22,6 +22,8 @@ use super::{Body, Observed, Observer, Request, Response, Socket, headers, splice
 
 /// RFC 9110 section 10.1.1: a server may never say `100 Continue`.
 const CONTINUE_WAIT: Duration = Duration::from_secs(1);
+/// Each stalled stream holds a buffer.
+const BUFFER_LEN: usize = 192 * 1024;
 const LATE_ANSWER_WAIT: Duration = Duration::from_millis(50);
 
 pub(crate) struct Http1Client(Client<Connector, Body>);
@@ -35,7 +37,7 @@ impl Http1Client {
     ) -> Self {
         let mut builder = Client::builder(TokioExecutor::new());
         builder.pool_timer(TokioTimer::new()).pool_idle_timeout(idle_timeout).pool_max_idle_per_host(max_idle);
-        Self(builder.set_host(false).build(Connector(Arc::new(connect))))
+        Self(builder.set_host(false).http1_max_buf_size(BUFFER_LEN).build(Connector(Arc::new(connect))))
     }
 
     pub async fn send(&self, mut request: Request) -> Result<Response, Error> {

@@ -7,6 +7,7 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
+const MAX_JOINED_LEN: usize = 8 * 1024;
 const SPLICE_BUFFER_LEN: usize = 64 * 1024;
 
 /// Anything that carries bytes both ways.
@@ -76,8 +77,14 @@ impl<O: Observer> AsyncWrite for Observed<O> {
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let socket = Pin::new(&mut self.socket);
-        let written =
-            if let [only] = bufs { socket.poll_write(cx, only) } else { socket.poll_write_vectored(cx, bufs) };
+        let written = match bufs {
+            [only] => socket.poll_write(cx, only),
+            // `writev` takes a longer way through the kernel than `send`, longer than this copy.
+            [head, body] if head.len() + body.len() <= MAX_JOINED_LEN => {
+                socket.poll_write(cx, &[&**head, &**body].concat())
+            }
+            _ => socket.poll_write_vectored(cx, bufs),
+        };
         self.observer.wrote(cx, written)
     }
 

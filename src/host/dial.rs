@@ -9,11 +9,11 @@ use url::Url;
 
 use super::Host;
 use super::link::HostLink;
-use crate::client::{read_error, read_json};
+use crate::client::{is_loopback, read_error, read_json, read_small};
 use crate::exchange::{Socket, headers, websocket};
 use crate::identity::Grant;
 use crate::link::registration::{NONCE_METHOD, NONCE_PATH, Nonce, Registration, SUBSCRIBE_METHOD, decode_nonce};
-use crate::link::{Ended, Transport, h2, json};
+use crate::link::{Ended, Transport, h2, json, webrtc};
 use crate::text::causes;
 
 const DEADLINE: Duration = Duration::from_secs(15);
@@ -21,6 +21,7 @@ const DEADLINE: Duration = Duration::from_secs(15);
 const TOKEN_LIFE: Duration = Duration::from_secs(300);
 /// A proxy that does not know the upgrade may hang on to it.
 const TRIAL_DEADLINE: Duration = Duration::from_secs(5);
+const UDP_DEADLINE: Duration = Duration::from_secs(10);
 const POLICY_VIOLATION: u16 = 1008;
 
 pub enum DialError {
@@ -91,18 +92,21 @@ impl<'a> Dialer<'a> {
                 let socket = self.upgrade(self.link_url(h2::PATH, &nonce), request).await?;
                 HostLink::H2(Box::new(h2::HostEnd::registered(socket).await?))
             }
+            Transport::WebRtc => {
+                let url = self.link_url(webrtc::PATH, &nonce);
+                let offer = Box::pin(webrtc::Offer::new(is_loopback(&url))).await?;
+                let request =
+                    self.client.post(url).header("content-type", webrtc::CONTENT_TYPE).body(offer.sdp.clone());
+                let answer = read_small(expect(StatusCode::CREATED, request).await?).await;
+                let answer = answer.and_then(|bytes| String::from_utf8(bytes.into()).ok()).unwrap_or_default();
+                let blocked = |_| DialError::Passing("WebRTC did not connect; is UDP to the relay blocked?".into());
+                HostLink::WebRtc(timeout(UDP_DEADLINE, offer.connect(answer)).await.map_err(blocked)??)
+            }
         })
     }
 
     async fn upgrade(&self, url: Url, headers: HeaderMap) -> Result<Socket, DialError> {
-        let response = self.client.get(url).headers(headers).send().await?;
-        if response.status() == StatusCode::NOT_FOUND {
-            // It has just given out a nonce, so it is up.
-            return Err(DialError::Final("it does not offer this kind of link; try --transport auto".into()));
-        }
-        if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-            return Err(unexpected(response).await);
-        }
+        let response = expect(StatusCode::SWITCHING_PROTOCOLS, self.client.get(url).headers(headers)).await?;
         Ok(Box::new(response.upgrade().await?))
     }
 
@@ -139,6 +143,19 @@ impl<'a> Dialer<'a> {
     fn token(&self, method: &str) -> String {
         let Host { relay, key, .. } = self.host;
         Grant { issuer: key.did_key().as_str(), audience: &relay.audience(), method, lifetime: TOKEN_LIFE }.sign(key)
+    }
+}
+
+/// Sends the request that opens a link.
+async fn expect(status: StatusCode, request: reqwest::RequestBuilder) -> Result<reqwest::Response, DialError> {
+    match request.send().await? {
+        response if response.status() == status => Ok(response),
+        // It has just given out a nonce, so it is up.
+        response if response.status() == StatusCode::NOT_FOUND => {
+            let reason = read_error(response).await.unwrap_or_else(|| "it does not offer this kind of link".into());
+            Err(DialError::Final(format!("{reason}; try --transport auto")))
+        }
+        response => Err(unexpected(response).await),
     }
 }
 

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use crate::exchange::Handler;
-use crate::link::{Ended, Transport, h2, json};
+use crate::link::{Ended, Transport, h2, json, webrtc};
 
 pub enum HostLink {
     Json(Box<json::HostEnd>),
     H2(Box<h2::HostEnd>),
+    WebRtc(webrtc::HostEnd),
 }
 
 impl HostLink {
@@ -15,6 +16,7 @@ impl HostLink {
         match self {
             Self::Json(_) => Transport::Json,
             Self::H2(_) => Transport::H2,
+            Self::WebRtc(_) => Transport::WebRtc,
         }
     }
 
@@ -28,6 +30,7 @@ impl HostLink {
         match self {
             Self::Json(link) => link.serve(handler, drain).await,
             Self::H2(link) => link.serve(handler, drain).await,
+            Self::WebRtc(link) => link.serve(handler, drain).await,
         }
     }
 }

@@ -2,10 +2,12 @@
 //!
 //! To the relay, a link turns a request into a response. To a host, it feeds a [`Handler`](crate::Handler).
 
+mod driver;
 pub(crate) mod h2;
 pub(crate) mod json;
 mod liveness;
 pub(crate) mod registration;
+pub(crate) mod webrtc;
 
 use std::sync::Arc;
 
@@ -22,12 +24,15 @@ pub enum Transport {
     Json,
     /// Reversed HTTP/2: streamed, binary-safe and flow-controlled.
     H2,
+    /// HTTP/1.1 on WebRTC data channels, over UDP.
+    WebRtc,
 }
 
 /// The relay's handle on a link.
 pub(crate) enum Link {
     Json(json::Sender),
     H2(h2::Sender),
+    WebRtc(Box<webrtc::Sender>),
 }
 
 pub(crate) enum SendError {
@@ -47,6 +52,7 @@ impl Link {
         match self {
             Self::Json(_) => Transport::Json,
             Self::H2(_) => Transport::H2,
+            Self::WebRtc(_) => Transport::WebRtc,
         }
     }
 
@@ -55,6 +61,7 @@ impl Link {
         match self {
             Self::Json(sender) => sender.is_open(),
             Self::H2(sender) => sender.is_open(),
+            Self::WebRtc(sender) => sender.is_open(),
         }
     }
 
@@ -63,6 +70,7 @@ impl Link {
         match self {
             Self::Json(sender) => sender.send(request).await,
             Self::H2(sender) => sender.send(request).await,
+            Self::WebRtc(sender) => Box::pin(sender.send(request)).await,
         }
     }
 }
@@ -74,12 +82,12 @@ fn link_lost() -> Failure {
 /// The budgets that a link's buffers draw on.
 #[derive(Clone)]
 pub(crate) struct Budgets {
-    /// Requests on their way to this host.
+    /// Callbacks on their way to this host. Apart, so that a caller with no token cannot keep them out.
+    pub callbacks: Arc<Budget>,
+    /// Other requests on their way to it.
     pub requests: Arc<Budget>,
-    /// This host's answers that callers have not read yet.
+    /// Its answers and streams that callers have not read yet.
     pub responses: Arc<Budget>,
-    /// What all hosts have sent and callers have not read.
-    pub all_responses: Arc<Budget>,
 }
 
 /// Why this end closes a link: a WebSocket close code, and words for the peer.

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use super::nonce::{NonceError, Nonces};
 use super::rate::AddressRate;
 use super::{Settings, State, buffer};
-use crate::exchange::{Budget, Charge, ErrorName, Failure, Request, headers};
+use crate::exchange::{ErrorName, Failure, Request, headers};
 use crate::gate::Unverified;
 use crate::identity::{BASE64, Did, DidKey, HighS, Token, unix_time};
 use crate::link::registration::{NONCE_METHOD, Nonce, Registration, SUBSCRIBE_METHOD, decode_nonce};
@@ -71,17 +71,14 @@ impl Admission {
     }
 }
 
-pub async fn issue_nonce(relay: &State, address: IpAddr, mut request: Request) -> Result<Nonce, Failure> {
+pub async fn issue_nonce(relay: &State, address: IpAddr, request: Request) -> Result<Nonce, Failure> {
     #[derive(Deserialize)]
     struct Input {
         key: String,
     }
     check_rate(&relay.admission.nonce_rate, address)?;
     authenticate(relay, headers::bearer_token(request.headers())?, NONCE_METHOD).await?;
-    // A budget of its own, so that full queues do not keep hosts from coming back.
-    let (max_len, deadline) = (relay.settings.limits.max_registration, relay.settings.timeouts.body_timeout);
-    buffer::read_body(&mut request, max_len, Charge::new(&Budget::new(max_len)), deadline).await?;
-    let input = request.body().as_whole().and_then(|body| serde_json::from_slice::<Input>(body).ok());
+    let input = serde_json::from_slice::<Input>(&buffer::read_unproven(relay, request.into_body()).await?).ok();
     let input = input.ok_or_else(|| ErrorName::InvalidRequest.because("the body must be JSON with a key"))?;
     let key = relay.gate.verifier.parse_key(&input.key);
     Ok(relay.admission.nonces.issue(&key.map_err(|why| ErrorName::InvalidRequest.because(format!("key is {why}")))?))

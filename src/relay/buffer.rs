@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use http::header::{CONTENT_LENGTH, EXPECT, TRAILER};
-use http_body::Body as _;
+use http_body::{Body as _, Frame};
 use http_body_util::BodyExt;
 use tokio::time::{Instant, timeout_at};
 
-use crate::exchange::{Body, Charge, ErrorName, Failure, Request};
+use super::State;
+use crate::exchange::{Body, BodyError, Budget, Charge, ErrorName, Failure, Request};
 use crate::text::size;
 
 /// Each this many bytes earn a body another second.
@@ -36,9 +37,7 @@ pub async fn read_body(
         if !charge.has_room() {
             return Err(ErrorName::HostBusy.because("the queue for this host is full; nothing was sent"));
         }
-        let deadline = started + allowance + Duration::from_secs(len as u64 / BYTES_PER_SECOND);
-        let late = |_| ErrorName::RequestTimeout.because("the request's body came too slowly");
-        let Some(frame) = timeout_at(deadline, body.frame()).await.map_err(late)? else { break };
+        let Some(frame) = next_frame(body, started, allowance, len).await? else { break };
         let frame = frame.map_err(|_| ErrorName::InvalidRequest.because("the request's body broke off"))?;
         let Ok(piece) = frame.into_data() else { continue };
         len += piece.len();
@@ -59,6 +58,26 @@ pub async fn read_body(
         request.headers_mut().insert(CONTENT_LENGTH, len.into());
     }
     Ok(())
+}
+
+/// Reads the body of a peer whose key is not proven yet. It draws on no shared budget, so that full queues do not keep
+/// hosts from coming back.
+pub(super) async fn read_unproven(relay: &State, body: Body) -> Result<Bytes, Failure> {
+    let (max_len, mut request) = (relay.settings.limits.max_registration, Request::new(body));
+    read_body(&mut request, max_len, Charge::new(&Budget::new(max_len)), relay.settings.timeouts.body_timeout).await?;
+    Ok(request.body().as_whole().cloned().unwrap_or_default())
+}
+
+async fn next_frame(
+    body: &mut Body,
+    started: Instant,
+    allowance: Duration,
+    len: usize,
+) -> Result<Option<Result<Frame<Bytes>, BodyError>>, Failure> {
+    let earned = started + Duration::from_secs(len as u64 / BYTES_PER_SECOND);
+    let deadline = if len == 0 { started } else { earned.min(Instant::now()) } + allowance;
+    let late = |_| ErrorName::RequestTimeout.because("the request's body came too slowly");
+    timeout_at(deadline, body.frame()).await.map_err(late)
 }
 
 fn too_large(max_len: usize) -> Failure {

@@ -9,14 +9,15 @@ use serde_json::json;
 
 use super::State;
 use super::admission::{self, Admitted, Applicant};
+use super::connected::Connected;
 use super::header_rules::caller_address;
 use super::listener::Peer;
-use super::registry::Registration;
+use super::{offers, page};
 use crate::exchange::websocket::Handshake;
 use crate::exchange::{Body, ErrorName, Failure, Request, Response, Socket, headers, respond_json};
 use crate::identity::BASE64;
 use crate::link::registration::NONCE_PATH;
-use crate::link::{Ended, Link, h2, json};
+use crate::link::{Link, h2, json, webrtc};
 
 pub async fn answer(peer: &Peer, request: Request) -> Response {
     let relay = &peer.relay;
@@ -43,6 +44,11 @@ pub async fn answer(peer: &Peer, request: Request) -> Response {
             let applicant = Applicant::new(relay, address, &head.uri, &head.headers).await;
             applicant.and_then(|applicant| accept(relay.clone(), applicant, &head.headers))
         }
+        (&Method::POST, webrtc::PATH) => offers::accept(peer, request).await,
+        (&Method::DELETE, path) if let Some((webrtc::PATH, id)) = path.rsplit_once('/') => {
+            return offers::delete(relay, id).unwrap_or_else(|failure| failure.to_response());
+        }
+        (&Method::GET | &Method::HEAD, path) if let Some(file) = page::file(path) => return file,
         _ => return ErrorName::NotFound.because("the relay has no such endpoint").to_response(),
     };
     registration_step.unwrap_or_else(|failure| {
@@ -68,8 +74,8 @@ fn serve_json(relay: Arc<State>, admitted: Admitted, socket: Socket) -> impl Fut
     let (sender, mut driver) = json::open(socket, host.label(), &relay.settings.hostname, host.budgets.clone());
     let mut connected = Connected::new(relay, host.register(admitted, Link::Json(sender)));
     async move {
-        let ended = driver.run(&mut connected.registration.goodbye).await;
-        connected.log_end(&ended);
+        connected.ended = Some(driver.run(&mut connected.registration.goodbye).await);
+        drop(connected);
     }
 }
 
@@ -87,38 +93,10 @@ async fn serve_h2(relay: Arc<State>, admitted: Admitted, socket: Socket) {
     let host = relay.registry.find_or_add(admitted.key().label());
     let Ok((sender, mut driver)) = Box::pin(h2::open(socket, &host.budgets)).await else { return };
     let mut connected = Connected::new(relay, host.register(admitted, Link::H2(sender)));
-    let ended = driver.run(&mut connected.registration.goodbye).await;
-    connected.log_end(&ended);
+    connected.ended = Some(driver.run(&mut connected.registration.goodbye).await);
 }
 
 fn count_refusal(relay: &State, failure: &Failure) {
     relay.metrics.count_registration(Err(failure.name));
     relay.faults.log_refusal(failure);
-}
-
-/// A registered link, as the metrics and the log know it.
-struct Connected {
-    relay: Arc<State>,
-    registration: Registration,
-}
-
-impl Connected {
-    fn new(relay: Arc<State>, registration: Registration) -> Self {
-        let (admitted, transport) = (&registration.session.admitted, registration.session.link.transport());
-        relay.metrics.count_registration(Ok(()));
-        relay.metrics.hosts(transport).inc();
-        tracing::info!(did = %admitted.key(), %transport, address = %admitted.address, "host connected");
-        Self { relay, registration }
-    }
-
-    fn log_end(&self, ended: &Ended) {
-        let reason = crate::text::excerpt(&ended.to_string());
-        tracing::info!(did = %self.registration.session.admitted.key(), reason, "host left");
-    }
-}
-
-impl Drop for Connected {
-    fn drop(&mut self) {
-        self.relay.metrics.hosts(self.registration.session.link.transport()).dec();
-    }
 }

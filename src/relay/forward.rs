@@ -79,7 +79,8 @@ async fn deliver(
             (None, _) => None,
         };
         if let Some(max_body) = max_body.filter(|_| request.body().as_whole().is_none()) {
-            let charge = Charge::new(&slot.host().budgets.requests);
+            let budgets = &slot.host().budgets;
+            let charge = Charge::new(if callback.is_some() { &budgets.callbacks } else { &budgets.requests });
             buffer::read_body(&mut request, max_body, charge, timeouts.body_timeout).await?;
             if wait_until.is_some() {
                 // Only with the body read can the connection find that its caller left during the wait.

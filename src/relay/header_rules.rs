@@ -3,13 +3,14 @@
 use std::net::IpAddr;
 
 use bytes::Bytes;
+use http::Version;
 use http::header::{ALT_SVC, HOST, HeaderMap, HeaderName, HeaderValue, SET_COOKIE, STRICT_TRANSPORT_SECURITY, TE};
-use http::{StatusCode, Version};
 use http_body::Body as _;
 
 use super::listener::Peer;
 use crate::exchange::headers::{self, FORWARDED_FOR, FORWARDED_HOST, FORWARDED_PROTO, RELAY_REQUEST_ID};
 use crate::exchange::{Request, Response};
+use crate::identity::Label;
 
 const HTTP: HeaderValue = HeaderValue::from_static("http");
 const HTTPS: HeaderValue = HeaderValue::from_static("https");
@@ -51,15 +52,10 @@ fn carries_requests(protocol: &HeaderValue) -> bool {
 
 /// Hosts share the relay's domain and certificate, so none may set anything that holds for its neighbours.
 pub fn prepare_response(response: &mut Response) {
-    let is_switch = response.status() == StatusCode::SWITCHING_PROTOCOLS;
-    let response = response.headers_mut();
-    let upgrade = is_switch.then(|| headers::take_upgrade(response)).flatten();
-    headers::remove_hop_by_hop(response, |name| {
+    headers::keep_end_to_end(response, |name| {
         headers::is_relays_own(name) || name == STRICT_TRANSPORT_SECURITY || name == ALT_SVC
     });
-    if let Some(protocol) = upgrade {
-        headers::set_upgrade(response, protocol);
-    }
+    let response = response.headers_mut();
     if response.get_all(SET_COOKIE).iter().any(names_a_domain) {
         let kept: Vec<_> = response.get_all(SET_COOKIE).iter().filter(|it| !names_a_domain(it)).cloned().collect();
         response.remove(SET_COOKIE);
@@ -85,6 +81,25 @@ pub fn caller_address(request: &HeaderMap, peer: &Peer) -> IpAddr {
         }
     }
     address
+}
+
+/// The scheme and port by which a peer reached the relay.
+pub struct PublicOrigin {
+    uses_tls: bool,
+    port: Option<u16>,
+}
+
+pub fn public_origin(request: &HeaderMap, peer: &Peer) -> PublicOrigin {
+    let uses_tls = peer.uses_tls || (peer.is_trusted_proxy && request.get(FORWARDED_PROTO) == Some(&HTTPS));
+    let port = request.get(HOST).and_then(|host| host.to_str().ok()?.rsplit_once(':')?.1.parse().ok());
+    PublicOrigin { uses_tls, port }
+}
+
+impl PublicOrigin {
+    pub fn url_of(&self, label: &Label, hostname: &str) -> String {
+        let port = self.port.map(|port| format!(":{port}")).unwrap_or_default();
+        format!("{}://{label}.{hostname}{port}", if self.uses_tls { "https" } else { "http" })
+    }
 }
 
 pub fn address_value(address: IpAddr) -> HeaderValue {

@@ -7,6 +7,7 @@ mod admin;
 mod admission;
 mod buffer;
 mod certificates;
+mod connected;
 mod connection;
 mod control;
 mod faults;
@@ -15,6 +16,8 @@ mod header_rules;
 mod listener;
 mod metrics;
 mod nonce;
+mod offers;
+mod page;
 mod progress;
 mod rate;
 mod registry;
@@ -30,6 +33,7 @@ use futures_util::future::OptionFuture;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+pub use crate::link::webrtc::Advertised;
 pub use settings::{Limits, Settings, Timeouts};
 
 use self::admission::Admission;
@@ -38,6 +42,7 @@ use self::connection::Connections;
 use self::faults::FaultLog;
 use self::listener::Listener;
 use self::metrics::Metrics;
+use self::offers::Offers;
 use self::registry::Registry;
 use crate::atproto::Resolver;
 use crate::gate::{Gate, Verifier};
@@ -88,6 +93,7 @@ struct State {
     gate: Gate,
     admission: Admission,
     registry: Arc<Registry>,
+    offers: Option<Offers>,
     metrics: Metrics,
     faults: FaultLog,
     /// Cancelled when shutdown begins.
@@ -112,6 +118,7 @@ impl Relay {
             gate: Gate::new(Verifier::new(resolver), &settings.hostname),
             admission: Admission::new(&settings),
             registry: Registry::new(&settings),
+            offers: Offers::bind(&settings)?,
             metrics: Metrics::new()?,
             faults: FaultLog::default(),
             draining: CancellationToken::new(),
@@ -130,6 +137,11 @@ impl Relay {
     pub fn url(&self) -> String {
         let scheme = if self.certificates.is_some() { "https" } else { "http" };
         format!("{scheme}://{}:{}", self.state.settings.hostname, self.address().port())
+    }
+
+    /// The UDP port of WebRTC links, if there is one.
+    pub fn webrtc_address(&self) -> Option<SocketAddr> {
+        self.state.offers.as_ref().map(|offers| offers.port.address)
     }
 
     /// Where metrics are served.

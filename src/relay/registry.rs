@@ -22,7 +22,7 @@ const MAX_LINKS: usize = 5;
 pub struct Registry {
     /// A host lives while a link, a request or the grace after its leaving holds it.
     hosts: RwLock<HashMap<Label, Weak<Host>>>,
-    // Apart, so that callers who do not read cannot keep callbacks out.
+    callbacks: Arc<Budget>,
     requests: Arc<Budget>,
     responses: Arc<Budget>,
     limits: Limits,
@@ -58,6 +58,7 @@ impl Registry {
     pub fn new(settings: &Settings) -> Arc<Self> {
         Arc::new(Self {
             hosts: RwLock::default(),
+            callbacks: Budget::new(settings.limits.max_total_queue),
             requests: Budget::new(settings.limits.max_total_queue),
             responses: Budget::new(settings.limits.max_total_unread),
             limits: settings.limits.clone(),
@@ -68,7 +69,7 @@ impl Registry {
     }
 
     pub fn queued_bytes(&self) -> usize {
-        self.requests.used() + self.responses.used()
+        self.callbacks.used() + self.requests.used() + self.responses.used()
     }
 
     pub fn find(&self, label: &str) -> Option<Arc<Host>> {
@@ -85,9 +86,9 @@ impl Registry {
         let place = hosts.entry(label.clone()).or_default();
         place.upgrade().unwrap_or_else(|| {
             let budgets = Budgets {
+                callbacks: self.callbacks.share(self.limits.max_host_queue),
                 requests: self.requests.share(self.limits.max_host_queue),
                 responses: self.responses.share(self.limits.max_host_unread),
-                all_responses: self.responses.clone(),
             };
             let (links, linked, open_requests) = Default::default();
             let host = Arc::new(Host { label, registry: self.clone(), links, linked, open_requests, budgets });

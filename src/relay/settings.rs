@@ -31,6 +31,12 @@ pub struct Settings {
     /// The PEM private key of --tls-cert-file
     #[arg(long, value_name = "FILE")]
     pub tls_key_file: Option<PathBuf>,
+    /// The UDP port for all WebRTC links [default: no WebRTC]
+    #[arg(long, value_name = "ADDR", value_parser = listen_address)]
+    pub webrtc_listen: Option<SocketAddr>,
+    /// The IP address, and the port if that differs too, at which hosts reach --webrtc-listen from outside a NAT
+    #[arg(long, value_name = "ADDR")]
+    pub webrtc_advertise: Option<super::Advertised>,
     /// Proxies whose x-forwarded-* headers are believed, as addresses or CIDR blocks
     #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = network)]
     pub trusted_proxies: Vec<IpNet>,
@@ -65,10 +71,10 @@ pub struct Timeouts {
     /// How long a request's head may take to arrive
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = duration)]
     pub head_timeout: Duration,
-    /// How long a buffered body may take to arrive, plus a second for each 64 KiB that has arrived
+    /// How long a buffered body may pause; it has this long in all, plus a second for each 64 KiB that has arrived
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = duration)]
     pub body_timeout: Duration,
-    /// How long a caller's connection may go unused, unread or mid-upload without a byte; above the idle time of common proxies
+    /// How long a caller's connection may go unused or unread, or an unanswered upload stand still; above the idle time of common proxies
     #[arg(long, value_name = "DURATION", default_value = "150s", value_parser = duration)]
     pub idle_timeout: Duration,
     /// How long open requests get to finish at shutdown
@@ -84,7 +90,7 @@ pub struct Limits {
     /// A request's target and headers
     #[arg(long, value_name = "SIZE", default_value = "32KiB", value_parser = size)]
     pub max_head: usize,
-    /// A nonce request or a registration, which are read before the key is proven
+    /// A nonce request, a registration or a WebRTC offer, which are read before the key is proven
     #[arg(long, value_name = "SIZE", default_value = "16KiB", value_parser = size)]
     pub max_registration: usize,
     /// Signatures in one registration
@@ -99,18 +105,21 @@ pub struct Limits {
     /// Open or waiting requests per host
     #[arg(long, value_name = "COUNT", default_value = "1024")]
     pub max_host_requests: NonZeroUsize,
-    /// Request bodies queued per host; one larger body may pass alone
+    /// Callbacks queued per host, and as much again for other requests; one larger body may pass alone
     #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = size)]
     pub max_host_queue: usize,
     /// Answers and streams per json host that callers have not read yet
     #[arg(long, value_name = "SIZE", default_value = "128MiB", value_parser = size)]
     pub max_host_unread: usize,
-    /// Request bodies queued for all hosts together
+    /// The same for all hosts together
     #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = size)]
     pub max_total_queue: usize,
     /// Answers and streams of all hosts together that callers have not read yet
-    #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = size)]
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = size)]
     pub max_total_unread: usize,
+    /// WebRTC offers that have been answered and have not connected; each is dropped after 30 s
+    #[arg(long, value_name = "COUNT", default_value = "1024")]
+    pub max_pending_offers: NonZeroUsize,
     /// Registrations a second from one address (IPv6: one /64); 0 turns the limit off
     #[arg(long, value_name = "COUNT", default_value = "100")]
     pub registration_rate: u32,

@@ -3,6 +3,7 @@
 pub mod deployed;
 pub mod directory;
 pub mod http;
+pub mod listener;
 pub mod process;
 pub mod shim;
 

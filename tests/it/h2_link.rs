@@ -119,7 +119,7 @@ async fn callers_who_leave_in_droves_do_not_end_the_link() -> Result<()> {
 
 #[tokio::test]
 async fn a_second_host_takes_over_while_the_first_finishes() -> Result<()> {
-    for transport in [Transport::H2, Transport::Json] {
+    for transport in [Transport::H2, Transport::Json, Transport::WebRtc] {
         let (relay, key, go) = (TestRelay::start().await?, new_key(), Arc::new(Semaphore::new(0)));
         let (host, finish) = (|| Host::new(relay.url(), key.clone()).transport(transport), go.clone());
         let slow = move |_| {
@@ -130,6 +130,7 @@ async fn a_second_host_takes_over_while_the_first_finishes() -> Result<()> {
         let open = relay.send(bid(&key));
         relay.until_metric("keyrelay_open_requests", 1.0).await?;
         let _second = RunningHost::connect(host(), hello).await?;
+        relay.until_metric(&format!("keyrelay_hosts{{transport=\"{transport}\"}}"), 2.0).await?;
         first.stop.begin();
         assert_eq!(relay.send(bid(&key)).reply().await?.body(), "hello");
         go.add_permits(1);
@@ -219,4 +220,16 @@ async fn auto_falls_back_behind_a_websocket_only_proxy_and_moves_up_later() -> R
     relay.until_metric(r#"keyrelay_hosts{transport="json"}"#, 0.0).await?;
     assert_eq!(relay.send(bid(&key)).reply().await?.body(), "hello");
     Ok(())
+}
+
+#[tokio::test]
+async fn a_host_that_stops_does_not_cut_off_an_answer_that_is_still_on_its_way() -> Result<()> {
+    let (relay, key) = (TestRelay::start().await?, new_key());
+    let far_away = testkit::shim::delaying(relay.address, ms(200)).await?;
+    let large = async |_| respond(StatusCode::OK, vec![0; 5 << 20]);
+    let mut host = RunningHost::connect(Host::new(relay_url(far_away.address), key.clone()), large).await?;
+    let download = testkit::http::open(relay.address, get(&key, "/")).await?;
+    let (stopped, download) = tokio::try_join!(host.stop.finish(), testkit::http::read(download))?;
+    assert_eq!(download.body().len(), 5 << 20);
+    Ok(stopped?)
 }

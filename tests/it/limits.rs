@@ -60,8 +60,8 @@ async fn a_stalled_host_fills_its_own_queue_only() -> Result<()> {
     let ((key, mut stalled), (other_key, mut other)) =
         (relay.deployed_host(&[]).await?, relay.deployed_host(&[]).await?);
     let large = clog(&relay, &key).await?;
-    relay.send(bid(&key)).fails(503, "HostBusy").await?;
-    let call = relay.send(bid(&other_key));
+    relay.send(post(&key, "x")).fails(503, "HostBusy").await?;
+    let call = relay.send(post(&other_key, "x"));
     other.answer(json!({})).await?;
     assert_eq!(call.reply().await?.status(), 200);
     stalled.answer(json!({})).await?;
@@ -74,7 +74,7 @@ async fn the_whole_relay_has_a_budget_too() -> Result<()> {
     let relay = TestRelay::with(|it| it.limits.max_total_queue = 1 << 20).await?;
     let ((key, _stalled), (other_key, _other)) = (relay.deployed_host(&[]).await?, relay.deployed_host(&[]).await?);
     let _large = clog(&relay, &key).await?;
-    relay.send(bid(&other_key)).fails(503, "HostBusy").await.map(drop)
+    relay.send(post(&other_key, "x")).fails(503, "HostBusy").await.map(drop)
 }
 
 #[tokio::test]
@@ -148,4 +148,16 @@ async fn answers_that_callers_do_not_read_are_bounded() -> Result<()> {
     call.fails(502, "BadHostResponse").await?;
     drop(unread);
     relay.until_metric("keyrelay_queued_bytes", 0.0).await
+}
+
+#[tokio::test]
+async fn an_upload_that_fills_the_queue_keeps_no_callback_out() -> Result<()> {
+    let relay = TestRelay::with(|it| (it.limits.max_host_queue, it.limits.max_total_queue) = (1000, 1000)).await?;
+    let (key, mut host) = relay.deployed_host(&[]).await?;
+    let head = format!("POST / HTTP/1.1\r\nhost: {}\r\ncontent-length: 3000\r\n\r\n", name_of(&key));
+    let _unfinished = raw(&relay, &format!("{head}{}", "x".repeat(2000))).await?;
+    relay.until_metric("keyrelay_queued_bytes", 2000.0).await?;
+    let _call = relay.send(bid(&key));
+    assert_eq!(host.next("request").await?["path"], format!("/xrpc/{BID}"));
+    Ok(())
 }

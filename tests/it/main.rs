@@ -16,3 +16,4 @@ mod tls;
 mod transparency;
 mod tunnel;
 mod vectors;
+mod webrtc_link;

@@ -28,6 +28,7 @@ pub fn ms(count: u64) -> Duration {
 pub struct TestRelay {
     pub address: SocketAddr,
     pub admin: SocketAddr,
+    pub udp: Option<SocketAddr>,
     pub directory: Directory,
     pub stop: Stopper<()>,
 }
@@ -66,10 +67,11 @@ impl TestRelay {
         let (directory, mut settings) = (Directory::start().await?, Settings::default());
         (settings.listen, settings.admin_listen) = ("127.0.0.1:0".parse()?, "127.0.0.1:0".parse()?);
         settings.directory.plc_url = directory.server.url().parse()?;
+        settings.webrtc_listen = Some("127.0.0.1:0".parse()?);
         adjust(&mut settings);
         let relay = Relay::bind(settings)?;
-        let (address, admin) = (relay.address(), relay.admin_address());
-        Ok(Self { address, admin, directory, stop: Stopper::spawn(|stopped| relay.run(stopped)) })
+        let (address, admin, udp) = (relay.address(), relay.admin_address(), relay.webrtc_address());
+        Ok(Self { address, admin, udp, directory, stop: Stopper::spawn(|stopped| relay.run(stopped)) })
     }
 
     pub fn url(&self) -> RelayUrl {

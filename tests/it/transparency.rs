@@ -309,3 +309,8 @@ async fn over_json() -> Result<()> {
 async fn over_h2() -> Result<()> {
     compare("h2", "").await
 }
+
+#[tokio::test]
+async fn over_webrtc() -> Result<()> {
+    compare("webrtc", " --webrtc-listen 127.0.0.1:0").await
+}

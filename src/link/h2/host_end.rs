@@ -4,15 +4,18 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
+use futures_util::future::FusedFuture;
 use h2::RecvStream;
 use h2::server::{Builder, Connection, SendResponse};
 use http::{StatusCode, Version};
 use http_body::Body as _;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
+use tokio::time::timeout;
 
 use super::batch::Batched;
 use super::inbound::Inbound;
@@ -24,6 +27,7 @@ use crate::link::Ended;
 
 /// Above any relay's limit on open requests.
 const MAX_STREAMS: u32 = 16 * 1024;
+const LINGER: Duration = Duration::from_secs(20);
 
 /// A link on which the relay has admitted this host.
 pub struct HostEnd {
@@ -46,7 +50,7 @@ impl HostEnd {
     pub async fn serve(self, handler: Arc<impl Handler>, drain: impl Future<Output = ()>) -> Ended {
         let Self { mut connection, mut session } = self;
         let (mut drain, mut answers) = (pin!(drain.fuse()), JoinSet::new());
-        poll_fn(|cx| {
+        let ended = poll_fn(|cx| {
             if drain.as_mut().poll(cx).is_ready() {
                 connection.graceful_shutdown();
             }
@@ -61,7 +65,12 @@ impl HostEnd {
             while answers.try_join_next().is_some() {}
             session.poll_upkeep(cx, |window| connection.set_initial_window_size(window))
         })
-        .await
+        .await;
+        if drain.is_terminated() {
+            // The relay still sends credit. On a closed socket that would draw a reset, which destroys unsent answers.
+            _ = timeout(LINGER, tokio::io::copy(&mut session.socket, &mut tokio::io::sink())).await;
+        }
+        ended
     }
 }
 

@@ -23,6 +23,7 @@ pub const WIDE_WINDOW: u32 = 6 << 20;
 pub const NARROW_WINDOW: u32 = 128 << 10;
 /// Streams cannot fill this unless the peer ignores the narrowing.
 pub const CONNECTION_WINDOW: u32 = 512 << 20;
+const MAX_UNTRACKED_LEN: usize = 16 << 10;
 const PACKED_PIECE_LEN: usize = 64 << 10;
 
 /// The link's unfinished bodies.
@@ -45,7 +46,7 @@ impl Inbound {
         // A small body has mostly come with its head, and then needs no place here.
         let first = headers.contains_key(CONTENT_LENGTH).then(|| take_ready(&mut stream)).flatten();
         match first {
-            Some(whole) if stream.is_end_stream() => whole.into(),
+            Some(whole) if stream.is_end_stream() && whole.len() <= MAX_UNTRACKED_LEN => whole.into(),
             first => Body::stream(self.track(stream, first)),
         }
     }

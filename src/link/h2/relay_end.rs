@@ -7,7 +7,7 @@ use std::sync::atomic::{
     AtomicBool, AtomicUsize,
     Ordering::{Relaxed, SeqCst},
 };
-use std::task::{Context, Poll, Waker, ready};
+use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
 use h2::client::{Builder, Connection, ResponseFuture, SendRequest};
@@ -23,13 +23,14 @@ use super::outbound::send_body;
 use super::session::{Session, ended};
 use super::{UPGRADE, configured, tunnel};
 use crate::exchange::{Body, Charge, ErrorName, Failure, Request, Response, Socket, headers, splice};
+use crate::link::driver::drive;
 use crate::link::{Budgets, Ended, Goodbye, SendError, link_lost};
 
 const MAX_QUEUED_STREAMS: usize = 4096;
 
 /// Starts HTTP/2. Nothing reaches the host before the driver runs, so the preface tells it that it is registered.
 pub async fn open(socket: Socket, budgets: &Budgets) -> Result<(Sender, Box<Driver>), h2::Error> {
-    let mut session = Session::new(socket, Charge::new(&budgets.all_responses));
+    let mut session = Session::new(socket, Charge::new(&budgets.responses.sibling()));
     let (requests, mut connection) =
         configured!(Builder::new()).enable_push(false).handshake(session.socket.clone()).await?;
     session.pings = connection.ping_pong();
@@ -210,13 +211,7 @@ pub struct Driver {
 
 impl Driver {
     pub async fn run(&mut self, goodbye: &mut oneshot::Receiver<Goodbye>) -> Ended {
-        poll_fn(|cx| {
-            if let Poll::Ready(ended) = self.poll_connection(cx) {
-                return Poll::Ready(ended);
-            }
-            Poll::Ready(Ended::Here(ready!(Pin::new(&mut *goodbye).poll(cx)).unwrap_or(Goodbye::SHUTDOWN)))
-        })
-        .await
+        drive(goodbye, |cx| self.poll_connection(cx)).await
     }
 
     fn poll_connection(&mut self, cx: &mut Context<'_>) -> Poll<Ended> {

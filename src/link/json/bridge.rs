@@ -48,6 +48,9 @@ impl Bridge {
         });
         if self.is_at_host {
             self.stream.farewell = close.clone();
+        } else if (1007..=1013).contains(&close.code) {
+            // A caller's own code is not passed on, but an upload that broke off must not look complete.
+            self.stream.farewell.code = 1011;
         }
         drop(self);
         wire.close_patiently(close.code, &close.reason).await;

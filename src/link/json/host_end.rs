@@ -11,7 +11,7 @@ use http::header::ACCEPT_ENCODING;
 use http::{HeaderValue, StatusCode};
 use http_body_util::LengthLimitError;
 use tokio::task::JoinSet;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tokio_websockets::Message;
 
 use super::frame::Frame;
@@ -31,6 +31,8 @@ const MAX_RESPONSE_LEN: usize = 32 << 20;
 const ANSWER_DEADLINE: Duration = Duration::from_secs(120);
 const MAX_STREAM_BYTES: usize = 128 << 20;
 const STREAM_BUFFER_LEN: usize = 128 << 10;
+/// The link cannot tell the relay to stop sending. Requests that were on their way are served, later ones refused.
+const STRAGGLER_WAIT: Duration = Duration::from_secs(1);
 const MAX_OPEN_REQUESTS: usize = 4096;
 
 /// A link on which the relay has admitted this host.
@@ -57,16 +59,33 @@ impl HostEnd {
     pub async fn serve(mut self, handler: Arc<impl Handler>, drain: impl Future<Output = ()>) -> Ended {
         let mut drain = pin!(maybe_done(drain));
         let budget = Budget::new(MAX_STREAM_BYTES);
-        let mut end = Answering { handler, answers: JoinSet::new(), streams: Streams::new(&budget), budget };
-        let ended = poll_fn(|cx| match self.wire.poll_run(cx, &mut end) {
-            Poll::Pending if drain.as_mut().poll(cx).is_ready() && end.is_idle() && self.wire.is_flushed() => {
-                Poll::Ready(Ended::Here(Goodbye::SHUTDOWN))
+        let mut end = Answering {
+            handler,
+            answers: JoinSet::new(),
+            streams: Streams::new(&budget),
+            budget,
+            draining_since: None,
+        };
+        let ended = poll_fn(|cx| {
+            if drain.as_mut().poll(cx).is_ready() {
+                end.draining_since.get_or_insert_with(Instant::now);
             }
-            other => other,
+            match self.wire.poll_run(cx, &mut end) {
+                Poll::Pending if end.draining_since.is_some() && end.is_idle() && self.wire.is_flushed() => {
+                    Poll::Ready(Ended::Here(Goodbye::SHUTDOWN))
+                }
+                other => other,
+            }
         })
         .await;
         drop(end);
-        self.wire.finish(&ended).await;
+        match ended {
+            // The last answers may still be on their way.
+            Ended::Here(Goodbye::SHUTDOWN) => {
+                self.wire.close_patiently(Goodbye::SHUTDOWN.code, Goodbye::SHUTDOWN.reason).await
+            }
+            _ => self.wire.finish(&ended).await,
+        }
         ended
     }
 }
@@ -77,6 +96,7 @@ struct Answering<H> {
     answers: JoinSet<Option<Vec<u8>>>,
     streams: Streams,
     budget: Arc<Budget>,
+    draining_since: Option<Instant>,
 }
 
 impl<H: Handler> End for Answering<H> {
@@ -111,6 +131,9 @@ impl<H: Handler> Answering<H> {
     }
 
     fn check_room(&self) -> Result<(), Failure> {
+        if self.draining_since.is_some_and(|since| since.elapsed() > STRAGGLER_WAIT) {
+            return Err(ErrorName::HostOffline.because("the host is shutting down, and did not read the request"));
+        }
         let busy = || ErrorName::HostBusy.because("the host has too many open requests");
         if self.answers.len() < MAX_OPEN_REQUESTS { Ok(()) } else { Err(busy()) }
     }

@@ -1,10 +1,9 @@
 //! The relay's end of a `json` link: requests wait in a queue, and answers are matched to them by id.
 
 use std::collections::VecDeque;
-use std::future::poll_fn;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use foldhash::HashMap;
@@ -21,10 +20,13 @@ use super::{MAX_FRAME_LEN, bridge, request, response};
 use crate::exchange::websocket::Handshake;
 use crate::exchange::{Body, Charge, ErrorName, Failure, Request, Response, Socket, headers, websocket};
 use crate::identity::Label;
+use crate::link::driver::drive;
 use crate::link::{Budgets, Ended, Goodbye, SendError, link_lost};
 
 /// Smaller messages are bounded well enough by the number of connections.
 const UNCHARGED_LEN: usize = 16 * 1024;
+
+const MAX_HOLD_UP: Duration = Duration::from_secs(1);
 
 type Reply = oneshot::Sender<Result<Response, SendError>>;
 
@@ -51,11 +53,11 @@ pub fn open(socket: Socket, label: &Label, hostname: &str, budgets: Budgets) -> 
         greeting.name(name).string(&label.did_web(hostname));
     }
     greeting.name("gate").raw("true");
-    let mut wire = Wire::as_server(socket, MAX_FRAME_LEN, Charge::new(&budgets.all_responses));
+    let mut wire = Wire::as_server(socket, MAX_FRAME_LEN, Charge::new(&budgets.responses.sibling()));
     wire.queue(Message::text(greeting.finish()));
     // A host may answer a request of its previous link on this one, so ids do not start alike.
     let mailbox = Arc::new(Mutex::new(Mailbox { next_id: rand::random(), ..Mailbox::default() }));
-    (Sender(mailbox.clone()), Driver { wire, end: RelayEnd { mailbox, budgets, streams: None } })
+    (Sender(mailbox.clone()), Driver { wire, end: RelayEnd { mailbox, budgets, streams: None, held_up: None } })
 }
 
 pub struct Sender(Arc<Mutex<Mailbox>>);
@@ -120,11 +122,7 @@ pub struct Driver {
 
 impl Driver {
     pub async fn run(&mut self, goodbye: &mut oneshot::Receiver<Goodbye>) -> Ended {
-        let ended = poll_fn(|cx| match Pin::new(&mut *goodbye).poll(cx) {
-            Poll::Ready(goodbye) => Poll::Ready(Ended::Here(goodbye.unwrap_or(Goodbye::SHUTDOWN))),
-            Poll::Pending => self.wire.poll_run(cx, &mut self.end),
-        })
-        .await;
+        let ended = drive(goodbye, |cx| self.wire.poll_run(cx, &mut self.end)).await;
         self.end.close(match ended {
             Ended::Here(Goodbye::SHUTDOWN) => Close::new(1001, "server shutting down"),
             _ => host_left(),
@@ -139,6 +137,8 @@ struct RelayEnd {
     budgets: Budgets,
     /// Most links never have one.
     streams: Option<Box<Streams>>,
+    /// A request that pauses are holding up, and since when.
+    held_up: Option<(u64, Instant)>,
 }
 
 impl RelayEnd {
@@ -216,7 +216,19 @@ impl End for RelayEnd {
     }
 
     fn poll_may_read(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        self.streams.as_mut().map_or(Poll::Ready(()), |streams| streams.poll_may_read(cx))
+        let Some(streams) = &mut self.streams else { return Poll::Ready(()) };
+        if streams.poll_may_read(cx).is_ready() {
+            return Poll::Ready(());
+        }
+        // Answers wait behind the stream's backlog, so pauses hold up any one request only for a moment.
+        let sent = &self.mailbox.lock().sent;
+        let held_up = self.held_up.filter(|(id, _)| sent.contains_key(id));
+        self.held_up = held_up.or_else(|| sent.keys().next().map(|&id| (id, Instant::now())));
+        if self.held_up.is_some_and(|(_, since)| since.elapsed() > MAX_HOLD_UP) {
+            Poll::Ready(())
+        } else {
+            Poll::Pending
+        }
     }
 
     fn receive(&mut self, message: Message) {

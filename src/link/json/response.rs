@@ -83,6 +83,8 @@ pub fn decode(frame: Frame<'_>) -> Result<http::Response<Bytes>, Failure> {
     *response.status_mut() = status.ok_or_else(|| bad("the host's status is not from 200 to 599"))?;
 
     let headers = response.headers_mut();
+    // hyper reuses this map for the connection's next request, which then need not grow it.
+    headers.reserve(12);
     let mut room = HeaderRoom::default();
     for (name, values) in frame.headers.iter().flat_map(|headers| &headers.0) {
         let Some(name) = name.parse::<HeaderName>().ok().filter(|name| name != TRAILER) else { continue };

@@ -1,0 +1,54 @@
+//! WebRTC listeners that come and go: how soon one is reachable, and what they leave behind.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use keyrelay::Transport;
+use testkit::listener::{Listener, post_offer};
+
+use crate::callers::Connection;
+use crate::hosts::Hosts;
+use crate::report::{self, Spread};
+use crate::subjects::Subject;
+use crate::{Options, workload};
+
+const ROUNDS: usize = 200;
+/// Past the 30 s of an abandoned offer and the 8 s of grace.
+const SETTLING: Duration = Duration::from_secs(34);
+
+pub async fn run(options: &Options) -> Result<()> {
+    let relay = Subject::keyrelay(options, Transport::WebRtc).await?;
+    let admin = relay.process.said("metrics are at http://").await?.trim_end_matches("/metrics").parse()?;
+    let (caller, body, offer) =
+        (testkit::new_key(), workload::bid(workload::BID_LEN), Listener::new().await?.offer.clone());
+    report::heading(
+        "200 WebRTC listeners, half of them abandoned after the offer",
+        &["", "descriptors", "tasks", "MiB", "ms from registering to the first answer"],
+    );
+    let mut first_answer = String::new();
+    for stage in ["at the start", "after 200 rounds", "after 200 more"] {
+        let metric = async |name| testkit::http::metric(admin, name).await.map(|value| value.to_string());
+        let memory = format!("{:.1}", relay.process.memory()? as f64 / f64::from(1 << 20));
+        report::row(&[
+            stage,
+            &metric("process_open_fds").await?,
+            &metric("keyrelay_tasks").await?,
+            &memory,
+            &first_answer,
+        ]);
+        if stage.ends_with("more") {
+            break;
+        }
+        let mut times = Vec::new();
+        for _ in 0..ROUNDS / 2 {
+            ensure!(post_offer(relay.address, &testkit::new_key(), offer.clone()).await?.status() == 201);
+            let started = Instant::now();
+            let host = Hosts::start(relay.address, Transport::WebRtc, 1).await?;
+            Connection::open(relay.address).await?.call(&workload::callback(&caller, &host.labels[0], &body)).await?;
+            times.push(started.elapsed().as_secs_f64() * 1e3);
+        }
+        first_answer = format!("{:.0}", Spread::of(times));
+        tokio::time::sleep(SETTLING).await;
+    }
+    Ok(())
+}

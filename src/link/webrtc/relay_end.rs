@@ -1,0 +1,159 @@
+//! The relay's end of a `webrtc` link: an HTTP/1.1 client whose connections are channels.
+
+use std::io;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use http::HeaderValue;
+use http::header::{CONNECTION, UPGRADE};
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
+use webrtc::peer_connection::PeerConnection;
+
+use super::channel::{self, Channels};
+use super::peer::{Channel, Peer, create_channel};
+use super::{CONTROL, DRAIN, SIGNALS};
+use crate::exchange::{ErrorName, Http1Client, Request, Response, Socket};
+use crate::link::{Budgets, Ended, Goodbye, SendError, link_lost};
+
+const LABEL: &str = "xrpc";
+const OPEN_DEADLINE: Duration = Duration::from_secs(8);
+const MAX_IDLE_CHANNELS: usize = 128;
+/// Listeners close an idle channel after two minutes.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+/// Some listeners close each channel after its answer without saying so, and would lose a request sent meanwhile. So
+/// the second request on a link waits this long after the first answer, to see.
+const PROBATION: Duration = Duration::from_millis(100);
+
+/// A host whose offer has been answered.
+pub struct Pending(pub(super) Peer);
+
+impl Pending {
+    /// Waits until the host opens `control`.
+    pub async fn connected(mut self, budgets: &Budgets) -> Option<(Sender, Driver)> {
+        let Peer { opened, ended, .. } = &mut self.0;
+        let control = loop {
+            let channel = ended.run_until_cancelled(opened.recv()).await??;
+            if channel.label().await.is_ok_and(|label| label == CONTROL) {
+                break channel;
+            }
+            refuse(channel);
+        };
+        let has_signals = control.protocol().await.is_ok_and(|protocol| protocol == SIGNALS);
+        let channels = Channels::new(has_signals, budgets.responses.clone(), ended);
+        let (connection, for_client, closing) =
+            (self.0.connection.clone(), channels.clone(), self.0.ended.child_token());
+        let client = Http1Client::new(
+            move || open(connection.clone(), for_client.clone()).boxed(),
+            MAX_IDLE_CHANNELS,
+            IDLE_TIMEOUT,
+        );
+        let sender = Sender { client, channels, closing: closing.clone(), first_answer: OnceLock::new() };
+        Some((sender, Driver { peer: self.0, control, closing }))
+    }
+}
+
+fn refuse(channel: Channel) {
+    tokio::spawn(async move { channel::close(&channel).await });
+}
+
+async fn open(connection: Arc<dyn PeerConnection>, channels: Arc<Channels>) -> io::Result<Socket> {
+    let channel = create_channel(&*connection, LABEL, "").await.map_err(io::Error::other)?;
+    // In a task of its own, so that the channel is closed even if the caller leaves meanwhile.
+    let opening = tokio::spawn(async move {
+        match channels.ended.run_until_cancelled(timeout(OPEN_DEADLINE, channel::opens(&channel))).await {
+            Some(Ok(true)) => return Ok(channels.socket(channel)),
+            // Channels are acknowledged below the application, so the host is gone.
+            Some(Err(_)) => channels.ended.cancel(),
+            _ => refuse(channel),
+        }
+        Err(io::ErrorKind::NotConnected.into())
+    });
+    opening.await?
+}
+
+pub struct Sender {
+    client: Http1Client,
+    channels: Arc<Channels>,
+    /// Cancelled when the link takes no new requests.
+    closing: CancellationToken,
+    first_answer: OnceLock<Instant>,
+}
+
+impl Sender {
+    pub fn is_open(&self) -> bool {
+        !self.closing.is_cancelled()
+    }
+
+    pub async fn send(&self, mut request: Request) -> Result<Response, SendError> {
+        let reuses_channels = self.reuses_channels().await;
+        if !self.is_open() {
+            return Err(SendError::Unsent(Box::new(request)));
+        }
+        // The client does not give back a request that it could not send.
+        let (head, body) = request.into_parts();
+        let spare = body.as_whole().map(|bytes| Box::new(Request::from_parts(head.clone(), bytes.clone().into())));
+        request = Request::from_parts(head, body);
+        if !reuses_channels && !request.headers().contains_key(UPGRADE) {
+            request.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        let error = match self.client.send(request).await {
+            Ok(response) => {
+                self.first_answer.get_or_init(Instant::now);
+                return Ok(response);
+            }
+            Err(error) => error,
+        };
+        let cause = std::error::Error::source(&error).and_then(|cause| cause.downcast_ref::<hyper::Error>());
+        Err(match spare {
+            Some(spare) if error.is_connect() && !self.is_open() => SendError::Unsent(spare),
+            _ if error.is_connect() => {
+                ErrorName::HostBusy.because("no channel to the host opened; nothing was sent").into()
+            }
+            _ if cause.is_some_and(hyper::Error::is_parse) => {
+                ErrorName::BadHostResponse.because("the answer is not HTTP/1.1").into()
+            }
+            _ => link_lost().into(),
+        })
+    }
+
+    async fn reuses_channels(&self) -> bool {
+        let Some(&answered) = self.first_answer.get().filter(|_| !self.channels.has_signals) else { return true };
+        let verdict_at = answered + PROBATION;
+        if self.channels.first_hang_up.get().is_none() && Instant::now() < verdict_at {
+            sleep_until(verdict_at).await;
+        }
+        self.channels.first_hang_up.get().is_none_or(|&hung_up| hung_up > verdict_at + 10 * PROBATION)
+    }
+}
+
+pub struct Driver {
+    peer: Peer,
+    control: Channel,
+    closing: CancellationToken,
+}
+
+impl Driver {
+    pub async fn run(&mut self, goodbye: &mut oneshot::Receiver<Goodbye>) -> Ended {
+        let Self { peer: Peer { opened, ended, .. }, control, closing } = self;
+        let on_signal = |text: &[u8]| {
+            if text == DRAIN.as_bytes() {
+                closing.cancel();
+            }
+        };
+        let refuse_channels = async {
+            while let Some(channel) = opened.recv().await {
+                refuse(channel);
+            }
+        };
+        let ended = tokio::select! {
+            told = goodbye => Ended::Here(told.unwrap_or(Goodbye::SHUTDOWN)),
+            () = channel::closed(control, on_signal) => Ended::Broken("the control channel closed".into()),
+            _ = ended.run_until_cancelled(refuse_channels) => Ended::Broken("the peer connection ended".into()),
+        };
+        self.peer.close().await;
+        ended
+    }
+}

@@ -1,0 +1,34 @@
+//! A registered link, as the metrics and the log know it.
+
+use std::sync::Arc;
+
+use super::State;
+use super::registry::Registration;
+use crate::link::Ended;
+use crate::text::excerpt;
+
+pub struct Connected {
+    relay: Arc<State>,
+    pub registration: Registration,
+    /// How the link ended, for the log.
+    pub ended: Option<Ended>,
+}
+
+impl Connected {
+    pub(super) fn new(relay: Arc<State>, registration: Registration) -> Self {
+        let (admitted, transport) = (&registration.session.admitted, registration.session.link.transport());
+        relay.metrics.count_registration(Ok(()));
+        relay.metrics.hosts(transport).inc();
+        tracing::info!(did = %admitted.key(), %transport, address = %admitted.address, "host connected");
+        Self { relay, registration, ended: None }
+    }
+}
+
+impl Drop for Connected {
+    fn drop(&mut self) {
+        let session = &self.registration.session;
+        self.relay.metrics.hosts(session.link.transport()).dec();
+        let reason = self.ended.as_ref().map_or("the host ended it".into(), |ended| excerpt(&ended.to_string()));
+        tracing::info!(did = %session.admitted.key(), reason, "host left");
+    }
+}

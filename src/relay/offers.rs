@@ -1,0 +1,97 @@
+//! WebRTC signalling at the relay's own name: an offer is posted, and its `Location` can be deleted.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use http::StatusCode;
+use http::header::{ACCESS_CONTROL_ALLOW_ORIGIN, ACCESS_CONTROL_EXPOSE_HEADERS, CONTENT_TYPE, LINK, LOCATION};
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+
+use super::admission::{Admitted, Applicant};
+use super::connected::Connected;
+use super::listener::Peer;
+use super::{Settings, StartError, State, buffer, header_rules};
+use crate::exchange::{ErrorName, Failure, Request, Response, headers, respond};
+use crate::link::Link;
+use crate::link::webrtc::{self, Pending, Port};
+
+const CONNECT_DEADLINE: Duration = Duration::from_secs(30);
+
+pub struct Offers {
+    pub port: Port,
+    pending: Arc<Semaphore>,
+    /// By the id in their `Location`, which only the host knows.
+    sessions: Mutex<HashMap<u128, CancellationToken>>,
+}
+
+impl Offers {
+    pub fn bind(settings: &Settings) -> Result<Option<Self>, StartError> {
+        let Some(address) = settings.webrtc_listen else { return Ok(None) };
+        let cannot_listen =
+            |source| StartError::Listen { setting: "webrtc-listen", address: address.to_string(), source };
+        let port = Port::bind(address, settings.webrtc_advertise).map_err(cannot_listen)?;
+        let pending = Arc::new(Semaphore::new(settings.limits.max_pending_offers.get().min(Semaphore::MAX_PERMITS)));
+        Ok(Some(Self { port, pending, sessions: Mutex::default() }))
+    }
+
+    pub fn of(relay: &State) -> Result<&Self, Failure> {
+        relay.offers.as_ref().ok_or_else(|| ErrorName::NotFound.because("this relay runs without --webrtc-listen"))
+    }
+}
+
+pub async fn accept(peer: &Peer, request: Request) -> Result<Response, Failure> {
+    let (relay, offers) = (&peer.relay, Offers::of(&peer.relay)?);
+    let (head, body) = request.into_parts();
+    let applicant =
+        Applicant::new(relay, header_rules::caller_address(&head.headers, peer), &head.uri, &head.headers).await?;
+    let origin = header_rules::public_origin(&head.headers, peer);
+    let offer = buffer::read_unproven(relay, body).await?;
+    let offer = webrtc::check_offer(&offer).map_err(|why| ErrorName::InvalidRequest.because(why))?;
+    let busy = |_| ErrorName::RateLimited.because("too many WebRTC offers are pending");
+    let place = offers.pending.clone().try_acquire_owned().map_err(busy)?;
+    let admitted = applicant.admit(relay)?;
+    let (answer, pending) = offers.port.answer(offer).await?;
+
+    let (id, deleted) = (rand::random(), CancellationToken::new());
+    let url = origin.url_of(&admitted.key().label(), &relay.settings.hostname);
+    offers.sessions.lock().insert(id, deleted.clone());
+    let session = relay.clone();
+    relay.upgraded.spawn(async move {
+        deleted.run_until_cancelled(serve(&session, admitted, pending, place)).await;
+        session.offers.iter().for_each(|offers| _ = offers.sessions.lock().remove(&id));
+    });
+    let response = http::Response::builder()
+        .status(StatusCode::CREATED)
+        .header(CONTENT_TYPE, webrtc::CONTENT_TYPE)
+        .header(LOCATION, format!("{}/{id:032x}", webrtc::PATH))
+        .header(LINK, format!("<{url}>; rel=\"canonical\""))
+        .header(ACCESS_CONTROL_ALLOW_ORIGIN, headers::ANY_ORIGIN)
+        .header(ACCESS_CONTROL_EXPOSE_HEADERS, "location, link");
+    Ok(response.body(answer.into()).unwrap_or_default())
+}
+
+async fn serve(relay: &Arc<State>, admitted: Admitted, pending: Pending, place: OwnedSemaphorePermit) {
+    let host = relay.registry.find_or_add(admitted.key().label());
+    let connecting = relay.draining.run_until_cancelled(timeout(CONNECT_DEADLINE, pending.connected(&host.budgets)));
+    let Some(Ok(Some((sender, mut driver)))) = connecting.await else {
+        return relay
+            .faults
+            .log("OfferAbandoned", "a host's offer was answered, but it did not connect; is UDP blocked?");
+    };
+    drop(place);
+    let mut connected = Connected::new(relay.clone(), host.register(admitted, Link::WebRtc(Box::new(sender))));
+    connected.ended = Some(driver.run(&mut connected.registration.goodbye).await);
+}
+
+pub fn delete(relay: &State, id: &str) -> Result<Response, Failure> {
+    let sessions = Offers::of(relay)?.sessions.lock();
+    let session = u128::from_str_radix(id, 16).ok().and_then(|id| sessions.get(&id));
+    session.ok_or_else(|| ErrorName::NotFound.because("there is no such link"))?.cancel();
+    let mut response = respond(StatusCode::NO_CONTENT, "");
+    response.headers_mut().insert(ACCESS_CONTROL_ALLOW_ORIGIN, headers::ANY_ORIGIN);
+    Ok(response)
+}
