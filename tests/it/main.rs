@@ -4,6 +4,7 @@
 
 mod admission;
 mod commands;
+mod docs;
 mod gate;
 mod h2_link;
 mod host;

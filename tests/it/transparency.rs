@@ -269,14 +269,15 @@ pub async fn compare(transport: &str, serve_flags: &str) -> Result<()> {
         async { answer.await.unwrap_or_else(|error| respond(StatusCode::BAD_REQUEST, error.to_string())) }
     });
     let server = server.await?;
-    let serve = keyrelay(&format!("{SERVE}{serve_flags}"))?;
+    let serve = keyrelay(&format!("{SERVE} --reconnect-grace 0s{serve_flags}"))?;
     let (address, url) = (serve.said("listening on").await?.parse()?, serve.said("--relay").await?);
     let admin = serve.said("metrics are at http://").await?.trim_end_matches("/metrics").parse()?;
-    let expose = keyrelay(&format!("expose {} --transport {transport} --relay {url}", server.address))?;
+    let tasks_at_start = metric(admin, "keyrelay_tasks").await?;
+    let mut expose = keyrelay(&format!("expose {} --transport {transport} --relay {url}", server.address))?;
     let name = expose.line(0).await?.replace("http://", "");
     let holdings = async || {
         let mut held = vec![descriptors(&serve) as f64, descriptors(&expose) as f64];
-        for gauge in ["keyrelay_tasks", "keyrelay_queued_bytes", "keyrelay_open_requests", "process_open_fds"] {
+        for gauge in ["keyrelay_queued_bytes", "keyrelay_open_requests"] {
             held.push(metric(admin, gauge).await.unwrap());
         }
         held
@@ -297,7 +298,9 @@ pub async fn compare(transport: &str, serve_flags: &str) -> Result<()> {
     if until("the baseline", is_back).await.is_err() {
         bail!("began with {at_start:?}, and ended with {:?}", holdings().await);
     }
-    Ok(())
+    expose.terminate()?;
+    assert_eq!(expose.exit_code().await?, 0);
+    until("the relay's tasks to end", async || metric(admin, "keyrelay_tasks").await.unwrap() <= tasks_at_start).await
 }
 
 #[tokio::test]
