@@ -49,6 +49,7 @@ pub mod relay;
 pub mod settings;
 pub mod text;
 pub mod tls;
+pub mod trust;
 
 pub use exchange::{Body, Handler, Request, Response};
 pub use link::Transport;

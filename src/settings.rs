@@ -9,7 +9,8 @@ const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// The settings that an empty command line gives, so that each default is written once, on its flag.
 pub(crate) fn defaults<T: clap::Args>() -> T {
-    let matches = T::augment_args(clap::Command::new("keyrelay")).get_matches_from(["keyrelay"]);
+    let matches =
+        T::augment_args(clap::Command::new("keyrelay")).mut_args(|arg| arg.env(None)).get_matches_from(["keyrelay"]);
     T::from_arg_matches(&matches).expect("every setting has a default")
 }
 

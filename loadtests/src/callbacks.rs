@@ -1,17 +1,17 @@
 //! The cost of a callback, beside a plain proxy hop. All rows take turns, so drift in the machine hits them alike.
 
 use std::any::Any;
-use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use keyrelay::Transport::{self, H2, Json, WebRtc};
-use keyrelay::identity::{HighS, Label};
+use keyrelay::identity::{HighS, Label, attestation};
+use serde_json::Value;
 
 use crate::callers::{self, Turn};
 use crate::hosts::{self, Hosts};
 use crate::report::{self, Spread};
-use crate::subjects::Subject;
+use crate::subjects::{Subject, move_to_core};
 use crate::{Options, workload};
 
 const CONNECTIONS: usize = 64;
@@ -98,7 +98,7 @@ pub async fn run(options: &Options) -> Result<()> {
     let mut checks = Vec::new();
     for round in 1..=options.rounds.get() {
         eprintln!("callbacks: round {round}");
-        checks.push(signature_check()?);
+        checks.push(verification_costs()?);
         for row in &mut rows {
             row.take_turn(options.turn).await?;
         }
@@ -114,20 +114,36 @@ pub async fn run(options: &Options) -> Result<()> {
         let ratio = format!("{:.2}", cpu.median / haproxy);
         report::row(&[row.name, &cpu.to_string(), &ratio, &format!("{rate:.0}"), &latency(0.5), &latency(0.99)]);
     }
-    report::row(&["one secp256k1 signature check", &Spread::of(checks).to_string(), "", "", "", ""]);
+    for (column, name) in ["one secp256k1 signature check", "parsing and verifying an attested record of that size"]
+        .into_iter()
+        .enumerate()
+    {
+        report::row(&[name, &Spread::of(checks.iter().map(|costs| costs[column])).to_string(), "", "", "", ""]);
+    }
     Ok(())
 }
 
-/// Microseconds per check, over many signatures so that the branch predictor cannot learn one.
-fn signature_check() -> Result<f64> {
-    let key = testkit::new_key();
-    let signed: Vec<_> = (0..2000u32).map(u32::to_be_bytes).map(|message| (message, key.sign(&message))).collect();
+/// Microseconds for a bare signature and for an attested record, over many so that the branch predictor cannot learn one.
+fn verification_costs() -> Result<[f64; 2]> {
+    const COUNT: u32 = 1000;
+    let (key, repo) = (testkit::new_key(), "did:plc:b7xq2mzv4k3wn6ty5rj2hdfa".parse()?);
+    let mut record = serde_json::from_slice::<Value>(&workload::bid(workload::BID_LEN))?;
+    (record["$type"], record["record"]["signatures"]) = ("com.example.bid".into(), Value::Null);
+    let sign = |index: u32| {
+        let mut record = record.clone();
+        record["index"] = index.into();
+        attestation::sign(&mut record, &repo, &key, None)?;
+        Ok((index.to_be_bytes(), key.sign(&index.to_be_bytes()), record.to_string()))
+    };
+    let signed = (0..COUNT).map(sign).collect::<Result<Vec<_>>>()?;
     // On the relay's core, since the two may differ in speed.
-    crate::subjects::move_to_core(0)?;
+    move_to_core(0)?;
     let started = Instant::now();
-    for (message, signature) in &signed {
-        ensure!(black_box(key.did_key()).verifies(message, signature, HighS::Accept));
+    ensure!(signed.iter().all(|(message, signature, _)| key.did_key().verifies(message, signature, HighS::Accept)));
+    let bare = started.elapsed();
+    for (_, _, record) in &signed {
+        attestation::verify(&serde_json::from_str(record)?, &repo)?;
     }
-    let each = started.elapsed().as_secs_f64() * 1e6 / signed.len() as f64;
-    crate::subjects::move_to_core(1).map(|()| each)
+    let costs = [bare, started.elapsed() - bare].map(|time| time.as_secs_f64() * 1e6 / f64::from(COUNT));
+    move_to_core(1).map(|()| costs)
 }

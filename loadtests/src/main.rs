@@ -7,6 +7,7 @@ mod callers;
 mod churn;
 mod hosts;
 mod memory;
+mod operator;
 mod report;
 mod subjects;
 mod workload;
@@ -48,6 +49,7 @@ enum Part {
     LongPath,
     StalledStreams,
     Churn,
+    Operator,
 }
 
 impl Options {
@@ -72,6 +74,7 @@ async fn main() -> Result<()> {
             Part::LongPath => bulk::long_path(&options).await?,
             Part::StalledStreams => bulk::stalled_streams(&options).await?,
             Part::Churn => churn::run(&options).await?,
+            Part::Operator => operator::run(&options).await?,
             Part::Idle => memory::idle_hosts(&options).await?,
             Part::Stalled => memory::stalled_host(&options).await?,
         }

@@ -34,11 +34,13 @@ impl Subject {
 
     /// Default settings, except that all hosts here share one address.
     pub async fn keyrelay(options: &Options, transport: Transport) -> Result<Self> {
+        let webrtc = if transport == Transport::WebRtc { " --webrtc-listen 127.0.0.1:0" } else { "" };
+        Self::keyrelay_with(options, &format!("--plc-url http://127.0.0.1:1{webrtc}")).await
+    }
+
+    pub async fn keyrelay_with(options: &Options, flags: &str) -> Result<Self> {
         let address = free_address()?;
-        let flags = format!(
-            "serve --listen {address} --admin-listen 127.0.0.1:0 --registration-rate 0 --plc-url http://127.0.0.1:1"
-        );
-        let flags = if transport == Transport::WebRtc { flags + " --webrtc-listen 127.0.0.1:0" } else { flags };
+        let flags = format!("serve --listen {address} --admin-listen 127.0.0.1:0 --registration-rate 0 {flags}");
         Self::start(options.keyrelay()?, &flags.split(' ').collect::<Vec<_>>(), address).await
     }
 

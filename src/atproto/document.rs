@@ -61,6 +61,11 @@ impl DidDocument {
         self.keys.iter().find(|(id, _)| id == "atproto").map(|(_, key)| key)
     }
 
+    /// Whether `key` is among the verification methods.
+    pub fn lists(&self, key: &DidKey) -> bool {
+        self.keys.iter().any(|(_, listed)| listed == key)
+    }
+
     /// The endpoint of the service with this id, given without `#`.
     pub fn service(&self, id: &str) -> Option<&str> {
         self.services.iter().find(|(name, _)| name == id).map(|(_, endpoint)| endpoint.as_str())

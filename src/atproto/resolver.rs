@@ -30,10 +30,10 @@ const MAX_PENDING_FETCHES: usize = 4096;
 #[command(next_help_heading = "DID resolution")]
 pub struct DirectorySettings {
     /// The PLC directory, trusted as given
-    #[arg(long, value_name = "URL", default_value = "https://plc.directory", value_parser = http_url)]
+    #[arg(long, value_name = "URL", env = "KEYRELAY_PLC_URL", default_value = "https://plc.directory", value_parser = http_url)]
     pub plc_url: Url,
     /// Let fetches that peers cause use plain HTTP and private addresses (for development)
-    #[arg(long)]
+    #[arg(long, env = "KEYRELAY_ALLOW_PRIVATE_ADDRESSES", value_parser = clap::builder::BoolishValueParser::new())]
     pub allow_private_addresses: bool,
     /// How long a DID document is used before it is fetched again; a removed key works this long
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration)]
@@ -81,6 +81,7 @@ struct Entry {
 pub struct Resolved {
     /// The keys and services.
     pub document: DidDocument,
+    pub(super) fetched_at: Instant,
     fresh_until: Instant,
     replaced: AtomicBool,
 }
@@ -109,8 +110,7 @@ impl Resolver {
         let entry = self.entry(did);
         let fetch = {
             let mut state = entry.lock();
-            let failed_lately = state.failure.as_ref().is_some_and(|(_, when)| when.elapsed() < FAILURE_LIFE);
-            let is_known = failed_lately || state.latest.as_ref().is_some_and(|latest| latest.is_current());
+            let is_known = state.failed_lately() || state.latest.as_ref().is_some_and(|latest| latest.is_current());
             self.0.counts.record(is_known);
             if is_known {
                 return self.answer(&state);
@@ -123,6 +123,27 @@ impl Resolver {
             }
         };
         self.answer_after(fetch, &entry).await
+    }
+
+    /// A document that was fetched within `max_age`, and so never one that outlives an outage.
+    pub(super) async fn resolve_within(&self, did: &Did, max_age: Duration) -> Result<Arc<Resolved>, FetchError> {
+        let (entry, asked) = (self.entry(did), Instant::now());
+        let recent =
+            |state: &Entry| state.latest.clone().filter(|latest| asked.duration_since(latest.fetched_at) <= max_age);
+        let fetch = {
+            let mut state = entry.lock();
+            if let Some(known) = recent(&state) {
+                return Ok(known);
+            }
+            if state.failed_lately() { None } else { self.start_fetch(did, &entry, &mut state) }
+        };
+        _ = self.answer_after(fetch, &entry).await;
+        let state = entry.lock();
+        recent(&state).ok_or_else(|| state.error())
+    }
+
+    pub(super) fn settings(&self) -> &DirectorySettings {
+        &self.0.settings
     }
 
     /// The document that has replaced `outdated`, whose key failed a signature check, if there is one.
@@ -149,11 +170,8 @@ impl Resolver {
     }
 
     fn answer(&self, state: &Entry) -> Result<Arc<Resolved>, FetchError> {
-        match (&state.latest, &state.failure) {
-            (Some(latest), _) if latest.fresh_until.elapsed() <= self.0.settings.did_stale_ttl => Ok(latest.clone()),
-            (_, Some((error, _))) => Err(error.clone()),
-            (_, None) => Err(FetchError::Unavailable("too many DIDs are being resolved".into())),
-        }
+        let is_usable = |latest: &Arc<Resolved>| latest.fresh_until.elapsed() <= self.0.settings.did_stale_ttl;
+        state.latest.clone().filter(is_usable).ok_or_else(|| state.error())
     }
 
     async fn answer_after(
@@ -188,11 +206,26 @@ impl Resolver {
 }
 
 impl Entry {
+    fn failed_lately(&self) -> bool {
+        self.failure.as_ref().is_some_and(|(_, when)| when.elapsed() < FAILURE_LIFE)
+    }
+
+    /// Why there is no document.
+    fn error(&self) -> FetchError {
+        let not_tried = || FetchError::Unavailable("too many DIDs are being resolved".into());
+        self.failure.as_ref().map_or_else(not_tried, |(error, _)| error.clone())
+    }
+
     fn store(&mut self, fetched: Result<DidDocument, FetchError>, life: Duration) {
         self.fetch = None;
         self.failure = fetched.as_ref().err().map(|error| (error.clone(), Instant::now()));
         let resolved = match fetched {
-            Ok(document) => Some(Resolved { document, fresh_until: Instant::now() + life, replaced: false.into() }),
+            Ok(document) => Some(Resolved {
+                document,
+                fetched_at: Instant::now(),
+                fresh_until: Instant::now() + life,
+                replaced: false.into(),
+            }),
             Err(FetchError::Refused(_)) => None,
             Err(FetchError::Unavailable(_) | FetchError::NoSuchName) => return,
         };

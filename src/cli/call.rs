@@ -1,6 +1,6 @@
 //! `keyrelay call`
 
-use std::io::{IsTerminal, Read, Write};
+use std::io::{IsTerminal, Write};
 
 use anyhow::{Context, Result, bail};
 use keyrelay::client::{Caller, Target};
@@ -8,9 +8,7 @@ use keyrelay::gate::Callback;
 use keyrelay::identity::{Did, Nsid};
 
 use super::client_args::ClientArgs;
-
-/// The most that any link takes in one piece.
-const MAX_DATA_LEN: u64 = 32 << 20;
+use super::input;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -75,13 +73,10 @@ pub async fn run(args: Args) -> Result<()> {
 
 /// The JSON text that an argument holds or names.
 pub fn read_json(argument: &str) -> Result<String> {
-    let (place, source): (_, Box<dyn Read>) = match argument.strip_prefix('@') {
-        None => ("--data", Box::new(argument.as_bytes())),
-        Some("-") => ("standard input", Box::new(std::io::stdin())),
-        Some(path) => (path, Box::new(std::fs::File::open(path).with_context(|| format!("cannot read {path}"))?)),
+    let (place, text) = match argument.strip_prefix('@') {
+        Some(file) => (input::name(file), input::read(file)?),
+        None => ("--data (to send a file, write @FILE)", argument.to_owned()),
     };
-    let text = keyrelay::files::read_text_from(source, MAX_DATA_LEN).with_context(|| format!("cannot read {place}"))?;
-    let hint = if argument.starts_with('@') { "" } else { " (to send a file, write @FILE)" };
-    serde_json::from_str::<serde::de::IgnoredAny>(&text).with_context(|| format!("{place} is not JSON{hint}"))?;
+    serde_json::from_str::<serde::de::IgnoredAny>(&text).with_context(|| format!("{place} is not JSON"))?;
     Ok(text)
 }

@@ -5,12 +5,13 @@ use std::sync::Once;
 
 use anyhow::{Context, Result};
 use keyrelay::Transport;
-use keyrelay::atproto::DirectorySettings;
+use keyrelay::atproto::{DirectorySettings, Repos, Resolver};
 use keyrelay::client::RelayUrl;
 use keyrelay::files;
 use keyrelay::host::{Event, Host};
 use keyrelay::identity::{Did, SecretKey};
 use keyrelay::tls::Roots;
+use keyrelay::trust::{Trust, TrustSettings};
 use tracing::{info, warn};
 
 use super::process;
@@ -60,9 +61,37 @@ pub struct ClientArgs {
     relay_hostname: Option<String>,
     #[command(flatten)]
     pub key: KeyArgs,
+    #[command(flatten)]
+    ca: CaArgs,
+}
+
+#[derive(clap::Args)]
+pub struct CaArgs {
     /// Certificates in PEM to trust besides the system's
     #[arg(long, value_name = "FILE", env = "KEYRELAY_CA_FILE")]
     ca_file: Option<PathBuf>,
+}
+
+impl CaArgs {
+    pub fn roots(&self) -> Result<Roots> {
+        Ok(self.ca_file.iter().try_fold(Roots::default(), |roots, path| roots.with_file(path))?)
+    }
+}
+
+/// How repos are read.
+#[derive(clap::Args)]
+pub struct ReadArgs {
+    #[command(flatten)]
+    ca: CaArgs,
+    #[command(flatten)]
+    directory: DirectorySettings,
+}
+
+impl ReadArgs {
+    pub fn trust(&self, settings: TrustSettings) -> Result<Trust> {
+        let roots = self.ca.roots()?;
+        Ok(Trust::new(Repos::new(Resolver::new(self.directory.clone(), &roots)?, &roots)?, settings))
+    }
 }
 
 impl ClientArgs {
@@ -71,7 +100,7 @@ impl ClientArgs {
     }
 
     pub fn roots(&self) -> Result<Roots> {
-        Ok(self.ca_file.iter().try_fold(Roots::default(), |roots, path| roots.with_file(path))?)
+        self.ca.roots()
     }
 }
 
@@ -85,6 +114,12 @@ pub struct HostArgs {
     /// Also accept tokens addressed to this DID, such as your repo's; only verified callbacks then arrive
     #[arg(long, value_name = "DID", value_parser = Did::without_fragment)]
     audience: Vec<Did>,
+    /// The repo that binds this key, for a relay that admits hosts by their operator
+    #[arg(long, value_name = "DID")]
+    repo: Option<Did>,
+    /// Take a callback only from its record's author, with the record signed by a key of that repo
+    #[arg(long)]
+    require_attestation: bool,
     /// Used only with a relay that does not verify callbacks.
     #[command(flatten)]
     directory: DirectorySettings,
@@ -102,6 +137,8 @@ impl HostArgs {
         let host = Host::new(self.client.relay(), key).roots(roots).directory(self.directory.clone());
         let host = self.audience.iter().cloned().fold(host, Host::audience);
         let host = self.transport.into_iter().fold(host, Host::transport);
+        let host = self.repo.iter().cloned().fold(host, Host::repo);
+        let host = if self.require_attestation { host.require_attestation() } else { host };
         let (url, relay, first) = (host.url(), self.client.relay(), Once::new());
         Ok(host.on_event(move |event| match event {
             Event::Connected { transport, .. } => {

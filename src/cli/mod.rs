@@ -1,10 +1,13 @@
 //! The commands: arguments and printing only. Results go to standard output, everything else to standard error.
 
+mod associate;
+mod attest;
 mod call;
 mod client_args;
 mod config;
 mod connect;
 mod expose;
+mod input;
 mod key;
 mod listen;
 mod logging;
@@ -42,6 +45,12 @@ enum Command {
     Key(key::Command),
     /// Print a service-auth token, for use with curl
     Token(token::Args),
+    /// Sign or verify a record
+    #[command(subcommand)]
+    Attest(attest::Command),
+    /// Write or check the records that tie a key to a repo, and a repo to an operator
+    #[command(subcommand)]
+    Associate(associate::Command),
 }
 
 pub fn main() -> ExitCode {
@@ -59,6 +68,8 @@ fn run() -> Result<ExitCode> {
         Command::Expose(args) => process::run_client(expose::run(args))?,
         Command::Call(args) => process::run_client(call::run(args))?,
         Command::Connect(args) => process::run_client(connect::run(args))?,
+        Command::Attest(command) => return process::run_client(attest::run(command)),
+        Command::Associate(command) => return process::run_client(associate::run(command)),
         Command::Key(command) => key::run(command)?,
         Command::Token(args) => process::run_client(token::run(args))?,
     }

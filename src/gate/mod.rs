@@ -1,5 +1,6 @@
 //! The check of a callback's token. The relay runs it; so does a host whose relay has no gate.
 
+pub(crate) mod attested;
 mod callback;
 mod verifier;
 
@@ -8,13 +9,16 @@ use std::sync::Arc;
 use http::{HeaderMap, HeaderValue};
 
 pub use callback::{Callback, EVENT_SERVICE, MARKET_SERVICE};
-pub(crate) use verifier::{Unverified, Verifier};
+pub(crate) use verifier::Unverified;
+use verifier::Verifier;
 
-use crate::atproto::Resolved;
+use crate::atproto::{DirectorySettings, Repos, Resolved, Resolver};
 use crate::cache::{Cache, CacheCounts};
 use crate::exchange::{ErrorName, Failure, headers};
 use crate::identity::{Did, Label, Token, unix_time};
 use crate::text::excerpt;
+use crate::tls::Roots;
+use crate::trust::{Trust, TrustSettings};
 
 const CACHE_BYTES: u64 = 32 << 20;
 /// What a cached token costs besides its text, which its claims take again at most.
@@ -22,6 +26,7 @@ const ENTRY_BYTES: usize = 256;
 
 pub(crate) struct Gate {
     pub verifier: Verifier,
+    pub trust: Trust,
     hostname: String,
     /// Callers reuse a token for minutes, and a signature check costs more than all the rest of a callback.
     verified: Cache<Box<str>, Arc<Credential>>,
@@ -47,9 +52,16 @@ enum Addressee {
 }
 
 impl Gate {
-    pub fn new(verifier: Verifier, hostname: &str) -> Self {
-        let verified = Cache::new(CACHE_BYTES, 1024);
-        Self { verifier, hostname: hostname.to_owned(), verified, counts: CacheCounts::default() }
+    pub fn new(
+        hostname: &str,
+        directory: &DirectorySettings,
+        trust: TrustSettings,
+        roots: &Roots,
+    ) -> reqwest::Result<Self> {
+        let resolver = Resolver::new(directory.clone(), roots)?;
+        let trust = Trust::new(Repos::new(resolver.clone(), roots)?, trust);
+        let (verifier, verified) = (Verifier::new(resolver), Cache::new(CACHE_BYTES, 1024));
+        Ok(Self { verifier, trust, hostname: hostname.to_owned(), verified, counts: CacheCounts::default() })
     }
 
     /// Makes the checks that do not depend on the host.

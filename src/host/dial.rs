@@ -33,7 +33,10 @@ impl DialError {
     /// A relay's "no". One that time may cure is told only by its words: a nonce lost in a restart, or the clock of a
     /// machine that has just booted.
     fn refusal(reason: String) -> Self {
-        let may_pass = ["expired", "clock", "too many"].iter().any(|word| reason.contains(word));
+        let may_pass =
+            ["expired nonce", "nonce expired", "token expired", "is expired", "clock", "too many", "try again"]
+                .iter()
+                .any(|word| reason.contains(word));
         if may_pass { Self::Passing(reason) } else { Self::Final(reason) }
     }
 }
@@ -112,13 +115,15 @@ impl<'a> Dialer<'a> {
 
     /// The URL that opens a link, with the nonce signed.
     fn link_url(&self, path: &str, nonce: &Nonce) -> Url {
-        let Host { relay, key, audiences, .. } = self.host;
+        let Host { relay, key, audiences, repo, requires_attestation, .. } = self.host;
         let registration = Registration::sign(key, nonce);
         let mut url = relay.endpoint(path);
         url.query_pairs_mut()
             .append_pair("registration", &serde_json::json!(registration).to_string())
             .append_pair("did", key.did_key().as_str())
             .append_pair("service_auth", &self.token(SUBSCRIBE_METHOD))
+            .extend_pairs(repo.iter().map(|did| ("repo", did.as_str())))
+            .extend_pairs(requires_attestation.then_some(("require_attestation", "true")))
             .extend_pairs(audiences.iter().map(|did| ("audience", did.as_str())));
         url
     }

@@ -9,9 +9,8 @@ use http::{HeaderValue, StatusCode};
 
 use super::Host;
 use super::document::Document;
-use crate::atproto::Resolver;
 use crate::exchange::{Failure, Handler, Request, Response, headers, respond_error};
-use crate::gate::{Callback, Gate, Verifier};
+use crate::gate::{Callback, Gate, attested};
 use crate::identity::{Did, Label};
 
 pub struct Front<H> {
@@ -27,6 +26,7 @@ struct OwnGate {
     gate: Gate,
     label: Label,
     audiences: Vec<Did>,
+    requires_attestation: bool,
 }
 
 impl<H> Front<H> {
@@ -34,9 +34,13 @@ impl<H> Front<H> {
         let own_gate = if relay_has_gate || host.audiences.is_empty() {
             None
         } else {
-            let verifier = Verifier::new(Resolver::new(host.directory.clone(), &host.roots)?);
-            let gate = Gate::new(verifier, host.relay.hostname());
-            Some(Box::new(OwnGate { gate, label: host.key.did_key().label(), audiences: host.audiences.clone() }))
+            let gate = Gate::new(host.relay.hostname(), &host.directory, Default::default(), &host.roots)?;
+            Some(Box::new(OwnGate {
+                gate,
+                label: host.key.did_key().label(),
+                audiences: host.audiences.clone(),
+                requires_attestation: host.requires_attestation,
+            }))
         };
         let name = host.url().split_once("://").and_then(|(_, name)| name.parse().ok());
         Ok(Self { handler, document: Document::of(host), name, relay_has_gate, own_gate })
@@ -76,6 +80,9 @@ impl OwnGate {
         if let Some(callback) = Callback::of(request)? {
             let credential = self.gate.check(callback, request.headers()).await?;
             self.gate.stamp(&credential, &self.label, &self.audiences, request.headers_mut())?;
+            if self.requires_attestation {
+                attested::check(&self.gate.trust, callback, request).await?;
+            }
         }
         Ok(())
     }

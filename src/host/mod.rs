@@ -67,6 +67,8 @@ pub struct Host {
     key: SecretKey,
     transport: Option<Transport>,
     audiences: Vec<Did>,
+    repo: Option<Did>,
+    requires_attestation: bool,
     directory: DirectorySettings,
     roots: Roots,
     on_event: Box<dyn Fn(Event) + Send + Sync>,
@@ -77,7 +79,17 @@ impl Host {
     /// `x-relay-caller`, for the handler to verify.
     pub fn new(relay: RelayUrl, key: SecretKey) -> Self {
         let (audiences, directory, roots) = Default::default();
-        Self { relay, key, transport: None, audiences, directory, roots, on_event: Box::new(drop) }
+        Self {
+            relay,
+            key,
+            transport: None,
+            repo: None,
+            requires_attestation: false,
+            audiences,
+            directory,
+            roots,
+            on_event: Box::new(drop),
+        }
     }
 
     /// Uses this kind of link only. By default the host takes `h2`, falls back to `json`, and tries `h2` again later.
@@ -98,6 +110,19 @@ impl Host {
     pub fn audience(mut self, did: Did) -> Self {
         self.audiences.push(did);
         self
+    }
+
+    /// Names the repo that binds this host's key, for a relay that admits hosts by their operator.
+    #[must_use]
+    pub fn repo(self, repo: Did) -> Self {
+        Self { repo: Some(repo), ..self }
+    }
+
+    /// Lets a callback through only from the repo in its body's at-uri, and with any record that it carries signed by a
+    /// key of that repo. Implies [`Self::verified_only`].
+    #[must_use]
+    pub fn require_attestation(self) -> Self {
+        Self { requires_attestation: true, ..self.verified_only() }
     }
 
     /// How issuers are resolved when the relay has no gate and the host verifies for itself.

@@ -1,5 +1,8 @@
-//! Identifiers, keys and service-auth tokens. Nothing here does I/O.
+//! Identifiers, keys, service-auth tokens and attestations. Nothing here does I/O.
 
+mod at_uri;
+pub mod attestation;
+mod cbor;
 mod did_key;
 mod key_text;
 mod label;
@@ -7,6 +10,8 @@ mod secret_key;
 mod syntax;
 mod token;
 
+pub use at_uri::{AtUri, StrongRef};
+pub use cbor::{NotEncodable, record_cid};
 pub use did_key::{Curve, DidKey, DidKeyError, HighS};
 pub use key_text::KeyTextError;
 pub use label::Label;

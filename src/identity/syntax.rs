@@ -4,7 +4,7 @@
 #[derive(Debug, Clone, thiserror::Error)]
 #[error("not {expected}")]
 pub struct SyntaxError {
-    expected: &'static str,
+    pub(super) expected: &'static str,
 }
 
 /// Declares a string type that can only be built by passing `$check`.

@@ -148,6 +148,12 @@ impl<'a> Token<'a> {
         Ok(Self { issuer, audiences, good_until, curve, signed, signature })
     }
 
+    /// Identifies the token by its header and claims, since a signature has two spellings.
+    pub fn fingerprint(&self) -> [u8; 24] {
+        let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, self.signed.as_bytes());
+        std::array::from_fn(|index| hash.as_ref()[index])
+    }
+
     /// Whether `key` signed the token, with the algorithm that its header names.
     #[must_use]
     pub fn is_signed_by(&self, key: &DidKey) -> bool {

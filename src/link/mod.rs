@@ -100,6 +100,11 @@ pub(crate) struct Goodbye {
 impl Goodbye {
     pub const SHUTDOWN: Self = Self { code: 1001, reason: "shutting down" };
     pub const DISPLACED: Self = Self { code: 1008, reason: "displaced: five newer links have this key" };
+    pub const EXPIRED: Self = Self { code: 1008, reason: "the host's association with its operator has expired" };
+    pub const REVOKED: Self =
+        Self { code: 1008, reason: "the host's association or key binding is revoked; see keyrelay associate check" };
+    pub const UNCHECKED: Self =
+        Self { code: 1008, reason: "the records of the host's association have been unreadable for too long" };
     pub const SILENT: Self = Self { code: 1011, reason: "the peer stopped answering pings" };
     pub const OVERLOADED: Self = Self { code: 1013, reason: "no room is left for what this link sends" };
 }

@@ -8,8 +8,10 @@ use http::header::AUTHORIZATION;
 use http::{HeaderMap, Uri};
 use serde::Deserialize;
 
-use super::nonce::{NonceError, Nonces};
+use super::membership::Membership;
+use super::nonce::Nonces;
 use super::rate::AddressRate;
+use super::spent::{SpendError, Spent};
 use super::{Settings, State, buffer};
 use crate::exchange::{ErrorName, Failure, Request, headers};
 use crate::gate::Unverified;
@@ -17,6 +19,7 @@ use crate::identity::{BASE64, Did, DidKey, HighS, Token, unix_time};
 use crate::link::registration::{NONCE_METHOD, Nonce, Registration, SUBSCRIBE_METHOD, decode_nonce};
 use crate::text::{excerpt, size};
 
+const BAD_NONCE: &str = "unknown or expired nonce";
 const MAX_AUDIENCES: usize = 16;
 const DEFAULT_BURST_SECONDS: u32 = 20;
 
@@ -25,6 +28,7 @@ pub struct Admission {
     audience: String,
     allowed: HashSet<String>,
     nonces: Nonces,
+    spent_tokens: Spent,
     // A registration takes one request of each kind.
     nonce_rate: AddressRate,
     link_rate: AddressRate,
@@ -34,7 +38,10 @@ pub struct Admission {
 pub struct Admitted {
     key: DidKey,
     pub audiences: Box<[Did]>,
+    pub requires_attestation: bool,
     pub address: IpAddr,
+    /// Present if an operator stands behind the host.
+    pub membership: Option<Box<Membership>>,
 }
 
 impl Admitted {
@@ -46,6 +53,7 @@ impl Admitted {
 /// A request for a link whose token has verified. Its key is still to be proven.
 pub struct Applicant {
     query: Query,
+    token: SeenToken,
     address: IpAddr,
 }
 
@@ -55,6 +63,14 @@ struct Query {
     did: String,
     service_auth: Option<String>,
     audiences: Vec<String>,
+    repo: Option<String>,
+    requires_attestation: bool,
+}
+
+struct SeenToken {
+    issuer: Did,
+    fingerprint: [u8; 24],
+    expiry: u64,
 }
 
 impl Admission {
@@ -65,6 +81,7 @@ impl Admission {
             audience: format!("did:web:{}", settings.hostname),
             allowed: settings.allowed_dids.iter().map(DidKey::to_string).collect(),
             nonces: Nonces::new(settings.timeouts.nonce_ttl),
+            spent_tokens: Spent::default(),
             nonce_rate: AddressRate::new(rate, burst),
             link_rate: AddressRate::new(rate, burst),
         }
@@ -98,6 +115,8 @@ impl Applicant {
                 "did" => query.did = value.into(),
                 "service_auth" => query.service_auth = Some(value.into()),
                 "audience" => query.audiences.push(value.into()),
+                "repo" => query.repo = Some(value.into()),
+                "require_attestation" => query.requires_attestation = value != "false",
                 _ => {}
             }
         }
@@ -106,14 +125,44 @@ impl Applicant {
             Some(token) if !request.contains_key(AUTHORIZATION) => token,
             _ => headers::bearer_token(request)?,
         };
-        authenticate(relay, token, SUBSCRIBE_METHOD).await?;
-        Ok(Self { query, address })
+        let token = authenticate(relay, token, SUBSCRIBE_METHOD).await?;
+        let token =
+            SeenToken { fingerprint: token.fingerprint(), expiry: token.good_until as u64, issuer: token.issuer };
+        Ok(Self { query, token, address })
     }
 
     /// Checks the key proof and the policy, and only then spends the nonce.
-    pub fn admit(self, relay: &State) -> Result<Admitted, Failure> {
-        let Self { query, address } = self;
-        let refuse = |why: &str| ErrorName::AuthenticationRequired.because(format!("registration rejected: {why}"));
+    pub async fn admit(self, relay: &State) -> Result<Admitted, Failure> {
+        let (key, nonce) = self.check_proof(relay)?;
+        let mut audiences = parse_audiences(&self.query.audiences)?;
+        if self.query.requires_attestation && audiences.is_empty() {
+            // Which is how a host asks for verified callbacks only.
+            audiences = [Did::from(&key)].into();
+        }
+        let membership = Box::pin(self.check_policy(relay, &key)).await?;
+
+        let Admission { nonces, spent_tokens, .. } = &relay.admission;
+        let failure = |error, why| match error {
+            SpendError::SpentOrExpired => refuse(why),
+            SpendError::Overloaded => ErrorName::RateLimited.because("too many registrations are under way"),
+        };
+        nonces.spend(&nonce).map_err(|error| failure(error, BAD_NONCE))?;
+        if membership.as_ref().is_some_and(|membership| membership.bound_key.is_none()) {
+            // Nothing else ties the token to this key, so whoever saw it could register another.
+            let spent = spent_tokens.spend(self.token.fingerprint, self.token.expiry, || unix_time() as u64);
+            spent.map_err(|error| failure(error, "the repo's token has been used or has expired"))?;
+        }
+        Ok(Admitted {
+            key,
+            audiences,
+            requires_attestation: self.query.requires_attestation,
+            address: self.address,
+            membership,
+        })
+    }
+
+    fn check_proof(&self, relay: &State) -> Result<(DidKey, Nonce), Failure> {
+        let query = &self.query;
         let key = relay.gate.verifier.parse_key(&query.did).map_err(|why| refuse(&format!("did is {why}")))?;
         let registration: Registration =
             serde_json::from_str(&query.registration).map_err(|_| refuse("malformed registration"))?;
@@ -124,28 +173,41 @@ impl Applicant {
         if registration.signatures.len() > max_signatures {
             return Err(refuse(&format!("it has more than {max_signatures} signatures")));
         }
-        let audiences = parse_audiences(query.audiences)?;
-
-        let Admission { nonces, allowed, .. } = &relay.admission;
-        let nonce_failure = |error: NonceError| match error {
-            NonceError::Unknown => refuse(&error.to_string()),
-            NonceError::Overloaded => ErrorName::RateLimited.because(error.to_string()),
-        };
-        let nonce = decode_nonce(&registration.nonce).ok_or(NonceError::Unknown).map_err(nonce_failure)?;
-        nonces.check(&nonce, &key).map_err(nonce_failure)?;
+        let nonce = decode_nonce(&registration.nonce).filter(|nonce| relay.admission.nonces.is_good(nonce, &key));
+        let nonce = nonce.ok_or_else(|| refuse(BAD_NONCE))?;
         let mut signatures = registration.signatures.iter().filter_map(|entry| BASE64.decode(&entry.signature).ok());
         if !signatures.any(|signature| key.verifies(&nonce, &signature, HighS::Refuse)) {
             return Err(refuse("no low-S signature by the registered key covers the nonce"));
         }
-        if !allowed.is_empty() && !allowed.contains(key.as_str()) {
-            return Err(ErrorName::Forbidden.because(format!("DID not in allowlist: {key}")));
+        Ok((key, nonce))
+    }
+
+    async fn check_policy(&self, relay: &State, key: &DidKey) -> Result<Option<Box<Membership>>, Failure> {
+        let (allowed, has_operators) = (&relay.admission.allowed, !relay.settings.trust.operator.is_empty());
+        if allowed.contains(key.as_str()) || (allowed.is_empty() && !has_operators) {
+            return Ok(None);
         }
-        nonces.spend(&nonce).map_err(nonce_failure)?;
-        Ok(Admitted { key, audiences, address })
+        let forbid = |why| Err(ErrorName::Forbidden.because(why));
+        let (repo, bound_key) = match &self.query.repo {
+            _ if !has_operators => return forbid(format!("DID not in allowlist: {key}")),
+            Some(repo) => (
+                repo.parse().map_err(|why| ErrorName::InvalidRequest.because(format!("repo is {why}")))?,
+                Some(key.clone()),
+            ),
+            // Deployed clients cannot name a repo, but most have theirs issue the token.
+            None if self.token.issuer.method_and_id().0 != "key" => (self.token.issuer.clone(), None),
+            None => return forbid("DID not in allowlist, and the host names no repo; give --repo".into()),
+        };
+        let standing = relay.gate.trust.standing(&repo, bound_key.as_ref()).await?;
+        Ok(Some(Box::new(Membership { repo, bound_key, standing })))
     }
 }
 
-fn parse_audiences(audiences: Vec<String>) -> Result<Box<[Did]>, Failure> {
+fn refuse(why: &str) -> Failure {
+    ErrorName::AuthenticationRequired.because(format!("registration rejected: {why}"))
+}
+
+fn parse_audiences(audiences: &[String]) -> Result<Box<[Did]>, Failure> {
     let invalid = || ErrorName::InvalidRequest.because("audience must be a DID, given at most 16 times");
     if audiences.len() > MAX_AUDIENCES {
         return Err(invalid());
@@ -159,7 +221,7 @@ fn check_rate(rate: &AddressRate, address: IpAddr) -> Result<(), Failure> {
 }
 
 /// Checks a token that is addressed to the relay. Anyone may be its issuer.
-async fn authenticate(relay: &State, token: &str, method: &str) -> Result<(), Failure> {
+async fn authenticate<'t>(relay: &State, token: &'t str, method: &str) -> Result<Token<'t>, Failure> {
     let token = Token::parse(token, method, unix_time()).map_err(Unverified::from)?;
     let expected = &relay.admission.audience;
     if !token.audiences.iter().any(|audience| audience.split('#').next() == Some(expected)) {
@@ -169,5 +231,5 @@ async fn authenticate(relay: &State, token: &str, method: &str) -> Result<(), Fa
         );
     }
     relay.gate.verifier.verify(&token).await?;
-    Ok(())
+    Ok(token)
 }

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use tokio_util::task::AbortOnDropHandle;
+
 use super::State;
 use super::registry::Registration;
 use crate::link::Ended;
@@ -12,6 +14,7 @@ pub struct Connected {
     pub registration: Registration,
     /// How the link ended, for the log.
     pub ended: Option<Ended>,
+    _rechecks: Option<AbortOnDropHandle<()>>,
 }
 
 impl Connected {
@@ -20,7 +23,11 @@ impl Connected {
         relay.metrics.count_registration(Ok(()));
         relay.metrics.hosts(transport).inc();
         tracing::info!(did = %admitted.key(), %transport, address = %admitted.address, "host connected");
-        Self { relay, registration, ended: None }
+        let _rechecks = admitted.membership.clone().map(|membership| {
+            let (relay, dismiss) = (relay.clone(), registration.dismisser());
+            AbortOnDropHandle::new(tokio::spawn(async move { dismiss(membership.lapse(&relay).await) }))
+        });
+        Self { relay, registration, ended: None, _rechecks }
     }
 }
 

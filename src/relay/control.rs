@@ -1,10 +1,12 @@
 //! The endpoints at the relay's own name.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use base64::Engine;
 use http::header::UPGRADE;
-use http::{HeaderMap, Method, StatusCode};
+use http::request::Parts;
+use http::{Method, StatusCode};
 use serde_json::json;
 
 use super::State;
@@ -12,7 +14,7 @@ use super::admission::{self, Admitted, Applicant};
 use super::connected::Connected;
 use super::header_rules::caller_address;
 use super::listener::Peer;
-use super::{offers, page};
+use super::{offers, page, verify};
 use crate::exchange::websocket::Handshake;
 use crate::exchange::{Body, ErrorName, Failure, Request, Response, Socket, headers, respond_json};
 use crate::identity::BASE64;
@@ -38,11 +40,13 @@ pub async fn answer(peer: &Peer, request: Request) -> Response {
             let nonce = admission::issue_nonce(relay, address, request).await;
             nonce.map(|nonce| ok(json!({"nonce": BASE64.encode(nonce), "signatures": []})))
         }
-        (&Method::GET, path @ (json::PATH | h2::PATH)) => {
-            let accept = if path == json::PATH { accept_json } else { accept_h2 };
-            let (head, _) = request.into_parts();
-            let applicant = Applicant::new(relay, address, &head.uri, &head.headers).await;
-            applicant.and_then(|applicant| accept(relay.clone(), applicant, &head.headers))
+        (&Method::GET, json::PATH) => accept_json(relay.clone(), address, request.into_parts().0).await,
+        (&Method::GET, h2::PATH) => accept_h2(relay.clone(), address, request.into_parts().0).await,
+        (&Method::GET, verify::PATH) => {
+            let uri = request.into_parts().0.uri;
+            return verify::answer(relay, address, uri.query().unwrap_or_default())
+                .await
+                .unwrap_or_else(|failure| failure.to_response());
         }
         (&Method::POST, webrtc::PATH) => offers::accept(peer, request).await,
         (&Method::DELETE, path) if let Some((webrtc::PATH, id)) = path.rsplit_once('/') => {
@@ -57,9 +61,10 @@ pub async fn answer(peer: &Peer, request: Request) -> Response {
     })
 }
 
-fn accept_json(relay: Arc<State>, applicant: Applicant, request: &HeaderMap) -> Result<Response, Failure> {
-    let handshake = Handshake::of(request)?;
-    let body = match applicant.admit(&relay) {
+async fn accept_json(relay: Arc<State>, address: IpAddr, request: Parts) -> Result<Response, Failure> {
+    let applicant = Applicant::new(&relay, address, &request.uri, &request.headers).await?;
+    let handshake = Handshake::of(&request.headers)?;
+    let body = match applicant.admit(&relay).await {
         Ok(admitted) => Body::upgrade(move |socket| serve_json(relay, admitted, socket)),
         Err(failure) => {
             count_refusal(&relay, &failure);
@@ -79,13 +84,14 @@ fn serve_json(relay: Arc<State>, admitted: Admitted, socket: Socket) -> impl Fut
     }
 }
 
-fn accept_h2(relay: Arc<State>, applicant: Applicant, request: &HeaderMap) -> Result<Response, Failure> {
-    if !headers::lists(request, UPGRADE, h2::PROTOCOL) {
+async fn accept_h2(relay: Arc<State>, address: IpAddr, request: Parts) -> Result<Response, Failure> {
+    let applicant = Applicant::new(&relay, address, &request.uri, &request.headers).await?;
+    if !headers::lists(&request.headers, UPGRADE, h2::PROTOCOL) {
         return Err(
             ErrorName::InvalidRequest.because("this path needs Upgrade: keyrelay-h2, which a proxy may have removed")
         );
     }
-    let admitted = applicant.admit(&relay)?;
+    let admitted = applicant.admit(&relay).await?;
     Ok(headers::switch_to(h2::PROTOCOL, Body::upgrade(|socket| serve_h2(relay, admitted, socket))))
 }
 

@@ -10,7 +10,7 @@ use super::registry::Slot;
 use super::upload::Upload;
 use super::{State, Timeouts, buffer, header_rules};
 use crate::exchange::{Charge, ErrorName, Failure, Request, Response, headers};
-use crate::gate::Callback;
+use crate::gate::{Callback, attested};
 use crate::identity::Label;
 use crate::link::{Link, SendError, Transport};
 
@@ -57,7 +57,8 @@ async fn deliver(
     let absent = || if callback.is_some() { offline() } else { not_found() };
     let slot = Arc::new(host.or_else(|| relay.registry.expect(label)).ok_or_else(absent)?.take_slot()?);
 
-    let mut wait_until = None;
+    let (mut wait_until, mut is_attested) = (None, false);
+    // Each wait goes round again, because another link may serve by its end.
     loop {
         let Some(session) = slot.host().serving() else {
             if !slot.host().is_expected() && wait_until.is_none() {
@@ -86,9 +87,12 @@ async fn deliver(
                 // Only with the body read can the connection find that its caller left during the wait.
                 tokio::task::yield_now().await;
             }
-            if !slot.host().is_serving(&session) {
-                continue;
-            }
+            continue;
+        }
+        if let Some(callback) = callback.filter(|_| session.admitted.requires_attestation && !is_attested) {
+            Box::pin(attested::check(&relay.gate.trust, callback, &request)).await?;
+            is_attested = true;
+            continue;
         }
         let sent = if request.body().as_whole().is_some() {
             timeout(timeouts.request_timeout, session.link.send(request))

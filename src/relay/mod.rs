@@ -14,6 +14,7 @@ mod faults;
 mod forward;
 mod header_rules;
 mod listener;
+mod membership;
 mod metrics;
 mod nonce;
 mod offers;
@@ -23,7 +24,9 @@ mod rate;
 mod registry;
 mod route;
 mod settings;
+mod spent;
 mod upload;
+mod verify;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -43,9 +46,9 @@ use self::faults::FaultLog;
 use self::listener::Listener;
 use self::metrics::Metrics;
 use self::offers::Offers;
+use self::rate::AddressRate;
 use self::registry::Registry;
-use crate::atproto::Resolver;
-use crate::gate::{Gate, Verifier};
+use crate::gate::Gate;
 use crate::tls::Roots;
 
 /// How long links get to say goodbye, once requests have finished.
@@ -92,6 +95,7 @@ struct State {
     settings: Settings,
     gate: Gate,
     admission: Admission,
+    verify_rate: AddressRate,
     registry: Arc<Registry>,
     offers: Option<Offers>,
     metrics: Metrics,
@@ -113,9 +117,9 @@ impl Relay {
         let mut public = Listener::tcp("listen", settings.listen, &settings)?;
         public.tls = certificates.clone().map(Certificates::acceptor);
         let admin = Listener::tcp("admin-listen", settings.admin_listen, &settings)?;
-        let resolver = Resolver::new(settings.directory.clone(), &Roots::default())?;
         let state = State {
-            gate: Gate::new(Verifier::new(resolver), &settings.hostname),
+            gate: Gate::new(&settings.hostname, &settings.directory, settings.trust.clone(), &Roots::default())?,
+            verify_rate: AddressRate::new(settings.limits.verify_rate, settings.limits.verify_rate.saturating_mul(5)),
             admission: Admission::new(&settings),
             registry: Registry::new(&settings),
             offers: Offers::bind(&settings)?,

@@ -53,7 +53,7 @@ pub async fn accept(peer: &Peer, request: Request) -> Result<Response, Failure> 
     let offer = webrtc::check_offer(&offer).map_err(|why| ErrorName::InvalidRequest.because(why))?;
     let busy = |_| ErrorName::RateLimited.because("too many WebRTC offers are pending");
     let place = offers.pending.clone().try_acquire_owned().map_err(busy)?;
-    let admitted = applicant.admit(relay)?;
+    let admitted = applicant.admit(relay).await?;
     let (answer, pending) = offers.port.answer(offer).await?;
 
     let (id, deleted) = (rand::random(), CancellationToken::new());

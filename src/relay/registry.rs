@@ -148,10 +148,6 @@ impl Host {
         self.links.lock().serving().cloned()
     }
 
-    pub fn is_serving(&self, session: &Arc<Session>) -> bool {
-        self.links.lock().serving().is_some_and(|serving| Arc::ptr_eq(serving, session))
-    }
-
     pub fn has_connected(&self) -> bool {
         let links = self.links.lock();
         links.last_left.is_some() || !links.sessions.is_empty()
@@ -211,6 +207,18 @@ pub struct Registration {
     pub session: Arc<Session>,
     /// Says when and why the link must close.
     pub goodbye: oneshot::Receiver<Goodbye>,
+}
+
+impl Registration {
+    /// A function that takes this link out of service, and has it say goodbye.
+    pub fn dismisser(&self) -> impl FnOnce(Goodbye) + use<> {
+        let (host, own) = (self.host.clone(), self.session.clone());
+        move |goodbye| {
+            for (_, dismiss) in host.links.lock().sessions.extract_if(.., |(session, _)| Arc::ptr_eq(session, &own)) {
+                _ = dismiss.send(goodbye);
+            }
+        }
+    }
 }
 
 impl Drop for Registration {

@@ -40,9 +40,12 @@ pub struct Settings {
     /// Proxies whose x-forwarded-* headers are believed, as addresses or CIDR blocks
     #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = network)]
     pub trusted_proxies: Vec<IpNet>,
-    /// Admit only these keys [default: any key]
+    /// Admit these keys [default: any key, unless there is an --operator]
     #[arg(long, value_name = "DID", value_delimiter = ',', value_parser = |text: &str| text.trim().parse::<DidKey>())]
     pub allowed_dids: Vec<DidKey>,
+    /// Whose hosts are admitted besides.
+    #[command(flatten)]
+    pub trust: crate::trust::TrustSettings,
     /// Deadlines.
     #[command(flatten)]
     pub timeouts: Timeouts,
@@ -123,6 +126,9 @@ pub struct Limits {
     /// Registrations a second from one address (IPv6: one /64); 0 turns the limit off
     #[arg(long, value_name = "COUNT", default_value = "100")]
     pub registration_rate: u32,
+    /// Calls of network.attested.verify a second from one address, with five times as many at once; 0 turns the limit off
+    #[arg(long, value_name = "COUNT", default_value = "10")]
+    pub verify_rate: u32,
     /// Registrations at once from one address [default: 20 times the rate]
     #[arg(long, value_name = "COUNT")]
     pub registration_burst: Option<NonZeroU32>,

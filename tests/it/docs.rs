@@ -27,21 +27,29 @@ async fn every_failure_and_metric_is_documented() -> Result<()> {
     }
     let relay = TestRelay::start().await?;
     let metrics = testkit::http::send(relay.admin, http::Request::get("/metrics").body("".into())?).await?;
-    let names = str::from_utf8(metrics.body())?.lines().filter_map(|line| line.strip_prefix("# TYPE keyrelay_")?.split(' ').next());
-    let missing: Vec<_> = names.filter(|name| !include_str!("../../docs/operations.md").contains(&format!("`keyrelay_{name}"))).collect();
+    let names = str::from_utf8(metrics.body())?
+        .lines()
+        .filter_map(|line| line.strip_prefix("# TYPE keyrelay_")?.split(' ').next());
+    let missing: Vec<_> =
+        names.filter(|name| !include_str!("../../docs/operations.md").contains(&format!("`keyrelay_{name}"))).collect();
     assert_eq!(missing, [""; 0]);
     Ok(())
 }
 
 /// The JSON examples of a page, one to a block.
 pub fn examples(page: &str) -> Vec<Value> {
-    page.split("```json\n").skip(1).map(|block| serde_json::from_str(block.split("```").next().unwrap()).unwrap()).collect()
+    page.split("```json\n")
+        .skip(1)
+        .map(|block| serde_json::from_str(block.split("```").next().unwrap()).unwrap())
+        .collect()
 }
 
 /// A value with its strings blanked, so that ids and names need not match.
 pub fn shape(value: &Value) -> Value {
     match value {
-        Value::Object(members) => members.iter().map(|(name, it)| (name, if name == "$type" { it.clone() } else { shape(it) })).collect(),
+        Value::Object(members) => {
+            members.iter().map(|(name, it)| (name, if name == "$type" { it.clone() } else { shape(it) })).collect()
+        }
         Value::String(_) => "".into(),
         other => other.clone(),
     }
@@ -49,11 +57,15 @@ pub fn shape(value: &Value) -> Value {
 
 #[tokio::test]
 async fn the_json_links_examples_are_what_goes_over_the_wire() -> Result<()> {
-    let [registered, request, response, subscribe] = &examples(include_str!("../../proto/json-link.md"))[..] else { panic!() };
+    let [registered, request, response, subscribe] = &examples(include_str!("../../proto/json-link.md"))[..] else {
+        panic!()
+    };
     let (relay, key) = (TestRelay::start().await?, new_key());
     let query = testkit::deployed::link_query(&key, &testkit::deployed::registration(relay.address, &key).await?, &[]);
     let target = format!("/xrpc/{}?{query}", testkit::deployed::SUBSCRIBE);
-    let mut host = testkit::deployed::DeployedHost { socket: testkit::deployed::websocket(relay.address, "localhost", &target).await? };
+    let mut host = testkit::deployed::DeployedHost {
+        socket: testkit::deployed::websocket(relay.address, "localhost", &target).await?,
+    };
     assert_eq!(shape(&host.next("registered").await?), shape(registered));
 
     let call = relay.send(bid(&key).map(|_| request["rawBody"].as_str().unwrap().to_owned().into()));

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a test fails by panicking")]
 
 mod admission;
+mod attestation;
 mod commands;
 mod docs;
 mod gate;
@@ -11,6 +12,7 @@ mod host;
 mod json_link;
 mod lifecycle;
 mod limits;
+mod operators;
 mod streams;
 mod support;
 mod tls;

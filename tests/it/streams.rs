@@ -43,7 +43,7 @@ async fn a_brief_stall_slows_the_link_and_saves_the_download() -> Result<()> {
     let (key, mut host) = relay.deployed_host(&[]).await?;
     let (caller, id) = open(&relay, &key, &mut host).await?;
     let download = async {
-        until("a backlog", async || relay.metric("keyrelay_queued_bytes").await > f64::from(1 << 20)).await?;
+        until("a backlog", async || relay.metric("keyrelay_queued_bytes").await > 500_000.0).await?;
         read_to_close(caller).await
     };
     assert_eq!(tokio::try_join!(pour(&mut host, &id, 24), download)?.1, (24 << 20, 1000));

@@ -9,12 +9,15 @@ use std::sync::atomic::{
 };
 use std::task::{Context, Poll, Waker};
 
+use crate::exchange::websocket::BRIEF_CLOSE;
 use bytes::Bytes;
 use h2::client::{Builder, Connection, ResponseFuture, SendRequest};
 use h2::{Reason, RecvStream, SendStream};
 use http::header::CONTENT_LENGTH;
 use http::{StatusCode, Version};
+use tokio::io::AsyncWriteExt;
 use tokio::sync::{Notify, oneshot};
+use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::batch::Batched;
@@ -46,6 +49,14 @@ struct State {
     is_blocked: AtomicBool,
     unblocked: Notify,
     queued_since_answer: AtomicUsize,
+}
+
+impl State {
+    fn close(&self) {
+        self.is_closed.store(true, SeqCst);
+        self.is_blocked.store(false, SeqCst);
+        self.unblocked.notify_waiters();
+    }
 }
 
 pub struct Sender {
@@ -211,7 +222,25 @@ pub struct Driver {
 
 impl Driver {
     pub async fn run(&mut self, goodbye: &mut oneshot::Receiver<Goodbye>) -> Ended {
-        drive(goodbye, |cx| self.poll_connection(cx)).await
+        let ended = drive(goodbye, |cx| self.poll_connection(cx)).await;
+        self.state.close();
+        // With the socket full, a frame may be half written.
+        if let (Ended::Here(goodbye), false) = (&ended, self.session.socket.is_blocked()) {
+            _ = Box::pin(timeout(BRIEF_CLOSE, self.say_goodbye(goodbye.reason))).await;
+        }
+        ended
+    }
+
+    /// Sends a GOAWAY with the reason (RFC 9113 section 6.8), which `h2` has no call for on a client.
+    async fn say_goodbye(&mut self, reason: &str) -> std::io::Result<u64> {
+        const GOAWAY: u32 = 7;
+        let length_and_type = (8 + reason.len() as u32) << 8 | GOAWAY;
+        let frame =
+            [&length_and_type.to_be_bytes()[..], &[0; 9], &u32::from(Reason::CANCEL).to_be_bytes(), reason.as_bytes()];
+        let socket = &mut self.session.socket;
+        socket.write_all(&frame.concat()).await?;
+        socket.shutdown().await?;
+        tokio::io::copy(socket, &mut tokio::io::sink()).await
     }
 
     fn poll_connection(&mut self, cx: &mut Context<'_>) -> Poll<Ended> {
@@ -231,8 +260,6 @@ impl Driver {
 
 impl Drop for Driver {
     fn drop(&mut self) {
-        self.state.is_closed.store(true, SeqCst);
-        self.state.is_blocked.store(false, SeqCst);
-        self.state.unblocked.notify_waiters();
+        self.state.close();
     }
 }

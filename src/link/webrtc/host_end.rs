@@ -20,6 +20,7 @@ use super::peer::{Channel, Peer, Setup, create_channel};
 use super::{CONTROL, DRAIN, SIGNALS};
 use crate::exchange::{Body, Budget, Handler, Socket, headers, prepend};
 use crate::link::{Ended, Goodbye};
+use crate::text::excerpt;
 
 /// For requests that were on their way when the relay was told to send no more.
 const STRAGGLER_WAIT: Duration = Duration::from_millis(500);
@@ -83,9 +84,15 @@ impl HostEnd {
             channels.tasks.close();
             channels.tasks.wait().await;
         };
+        let dismissal = async {
+            let mut reason = String::new();
+            channel::closed(&control, |text| reason = excerpt(&String::from_utf8_lossy(text))).await;
+            Ended::Broken(format!("the relay closed it: {reason}"))
+        };
         let ended = tokio::select! {
+            biased;
             () = finish => Ended::Here(Goodbye::SHUTDOWN),
-            () = channel::closed(&control, |_| {}) => Ended::Broken("the relay closed it".into()),
+            ended = dismissal => ended,
             _ = peer.ended.run_until_cancelled(accept) => Ended::Broken("the peer connection ended".into()),
         };
         peer.close().await;

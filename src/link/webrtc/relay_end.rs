@@ -15,6 +15,7 @@ use webrtc::peer_connection::PeerConnection;
 use super::channel::{self, Channels};
 use super::peer::{Channel, Peer, create_channel};
 use super::{CONTROL, DRAIN, SIGNALS};
+use crate::exchange::websocket::BRIEF_CLOSE;
 use crate::exchange::{ErrorName, Http1Client, Request, Response, Socket};
 use crate::link::{Budgets, Ended, Goodbye, SendError, link_lost};
 
@@ -153,6 +154,14 @@ impl Driver {
             () = channel::closed(control, on_signal) => Ended::Broken("the control channel closed".into()),
             _ = ended.run_until_cancelled(refuse_channels) => Ended::Broken("the peer connection ended".into()),
         };
+        if let Ended::Here(goodbye) = &ended {
+            self.closing.cancel();
+            _ = timeout(BRIEF_CLOSE, async {
+                _ = self.control.send_text(goodbye.reason).await;
+                channel::close(&self.control).await;
+            })
+            .await;
+        }
         self.peer.close().await;
         ended
     }

@@ -1,0 +1,172 @@
+//! Reading records from the PDS that a repo's DID document names.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::StatusCode;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio::time::Instant;
+use url::Url;
+
+use super::{FetchError, Fetcher, Resolved, Resolver};
+use crate::cache::Cache;
+use crate::identity::{AtUri, Did};
+use crate::tls::Roots;
+
+/// A PDS takes no larger record.
+const MAX_REPLY_LEN: usize = 1 << 20;
+const CACHE_BYTES: u64 = 64 << 20;
+const ENTRY_BYTES: usize = 1024;
+const FAILURE_LIFE: Duration = Duration::from_secs(1);
+const PAGE_LEN: usize = 100;
+const MAX_PAGES: usize = 20;
+
+/// A record as its PDS reports it.
+#[derive(Debug, Clone, Deserialize)]
+pub struct Record {
+    /// Its record CID.
+    #[serde(default)]
+    pub cid: String,
+    /// Its JSON.
+    pub value: Value,
+}
+
+type Reply = (Result<(StatusCode, Bytes), FetchError>, Instant);
+
+/// Reads repos through the address guard. All who ask for one record at once share a fetch.
+#[derive(Clone)]
+pub struct Repos {
+    shared: Arc<Shared>,
+    max_age: Duration,
+    oldest: Arc<parking_lot::Mutex<Instant>>,
+}
+
+struct Shared {
+    resolver: Resolver,
+    fetcher: Fetcher,
+    /// Replies are kept as text, whose size is known. The lock is held over the fetch that fills it.
+    replies: Cache<Url, Arc<tokio::sync::Mutex<Option<Reply>>>>,
+}
+
+impl Repos {
+    /// A reader that takes nothing from its cache.
+    pub fn new(resolver: Resolver, roots: &Roots) -> Result<Self, reqwest::Error> {
+        let fetcher = Fetcher::new(resolver.settings().allow_private_addresses, roots)?;
+        let shared = Arc::new(Shared { resolver, fetcher, replies: Cache::new(CACHE_BYTES, ENTRY_BYTES) });
+        Ok(Self { shared, max_age: Duration::ZERO, oldest: Arc::new(Instant::now().into()) })
+    }
+
+    /// A reader on the same cache that accepts what was fetched up to `max_age` ago.
+    #[must_use]
+    pub fn within(&self, max_age: Duration) -> Self {
+        Self { shared: self.shared.clone(), max_age, oldest: Arc::new(Instant::now().into()) }
+    }
+
+    /// When the oldest thing that this reader has used was fetched.
+    pub fn as_of(&self) -> Instant {
+        *self.oldest.lock()
+    }
+
+    /// A repo's DID document. Unlike a token's issuer, it is never taken stale.
+    pub async fn document(&self, repo: &Did) -> Result<Arc<Resolved>, FetchError> {
+        let resolved = self.shared.resolver.resolve_within(repo, self.max_age).await?;
+        self.note_use(resolved.fetched_at);
+        Ok(resolved)
+    }
+
+    /// The current version of a record, or nothing if its PDS says that there is none.
+    pub async fn get(&self, uri: &AtUri) -> Result<Option<Record>, FetchError> {
+        self.get_version(uri, None).await
+    }
+
+    /// The version with this CID, if one is given.
+    pub async fn get_version(&self, uri: &AtUri, cid: Option<&str>) -> Result<Option<Record>, FetchError> {
+        let query =
+            [("collection", uri.collection()), ("rkey", uri.rkey())].into_iter().chain(cid.map(|cid| ("cid", cid)));
+        let record: Option<Record> = self.query(uri.repo(), "getRecord", query.collect()).await?;
+        Ok(record.filter(|record| cid.is_none_or(|cid| record.cid == cid)))
+    }
+
+    /// Whether one of the first 2,000 records of a collection `matches`.
+    pub async fn any(
+        &self,
+        repo: &Did,
+        collection: &str,
+        matches: impl Fn(&Value) -> bool,
+    ) -> Result<bool, FetchError> {
+        #[derive(Deserialize)]
+        struct Page {
+            records: Vec<Record>,
+            cursor: Option<String>,
+        }
+        let (limit, mut cursor) = (PAGE_LEN.to_string(), None::<String>);
+        for _ in 0..MAX_PAGES {
+            let query = [("collection", collection), ("limit", &limit)]
+                .into_iter()
+                .chain(cursor.as_deref().map(|it| ("cursor", it)));
+            let Some::<Page>(page) = self.query(repo, "listRecords", query.collect()).await? else { break };
+            if page.records.iter().any(|record| matches(&record.value)) {
+                return Ok(true);
+            }
+            cursor = page.cursor.filter(|cursor| (1..=1024).contains(&cursor.len()) && !page.records.is_empty());
+            if cursor.is_none() {
+                break;
+            }
+        }
+        Ok(false)
+    }
+
+    async fn query<T: DeserializeOwned>(
+        &self,
+        repo: &Did,
+        method: &str,
+        query: Vec<(&str, &str)>,
+    ) -> Result<Option<T>, FetchError> {
+        let resolved = self.document(repo).await?;
+        let pds = resolved
+            .document
+            .service("atproto_pds")
+            .filter(|url| url.len() <= 1024)
+            .and_then(|url| crate::settings::http_url(url).ok());
+        let mut url = pds.ok_or_else(|| FetchError::Refused("its DID document names no PDS".into()))?;
+        url.set_path(&format!("/xrpc/com.atproto.repo.{method}"));
+        url.query_pairs_mut().append_pair("repo", repo.as_str()).extend_pairs(query);
+        let (status, body) = self.fetch(url).await?;
+        let is_absent = || serde_json::from_slice::<Value>(&body).is_ok_and(|reply| reply["error"] == "RecordNotFound");
+        match status {
+            StatusCode::OK => serde_json::from_slice(&body)
+                .map_err(|_| FetchError::Refused("the PDS's reply is malformed or too deep".into())),
+            StatusCode::NOT_FOUND => Ok(None),
+            StatusCode::BAD_REQUEST if is_absent() => Ok(None),
+            _ => Err(FetchError::Refused(format!("the PDS answered {status}"))),
+        }
+    }
+
+    async fn fetch(&self, url: Url) -> Result<(StatusCode, Bytes), FetchError> {
+        let (Shared { fetcher, replies, .. }, asked) = (&*self.shared, Instant::now());
+        let key_bytes = ENTRY_BYTES + url.as_str().len();
+        let entry = replies.get_or_insert_with(&url, key_bytes, Arc::default);
+        let mut reply = entry.lock().await;
+        let is_usable = |(outcome, at): &Reply| {
+            asked.duration_since(*at) <= if outcome.is_ok() { self.max_age } else { FAILURE_LIFE }
+        };
+        let (outcome, at) = match reply.take().filter(is_usable) {
+            Some(known) => reply.insert(known),
+            None => {
+                let outcome = fetcher.get(url.clone(), MAX_REPLY_LEN).await;
+                replies.insert(url, entry.clone(), key_bytes + outcome.as_ref().map_or(0, |(_, body)| body.len()));
+                reply.insert((outcome, Instant::now()))
+            }
+        };
+        self.note_use(*at);
+        outcome.clone()
+    }
+
+    fn note_use(&self, fetched_at: Instant) {
+        let mut oldest = self.oldest.lock();
+        *oldest = fetched_at.min(*oldest);
+    }
+}
