@@ -26,7 +26,9 @@ pub fn record_cid(record: &Value) -> Result<Cid, NotEncodable> {
 pub(super) fn cid_of(value: &impl Serialize) -> Result<Cid, NotEncodable> {
     let bytes = serde_ipld_dagcbor::to_vec(value).map_err(|error| {
         // The CBOR encoder drops the reason of a nested value's error, and the JSON one keeps it.
-        NotEncodable(serde_json::to_writer(std::io::sink(), value).map_or_else(|it| it.to_string(), |()| error.to_string()))
+        NotEncodable(
+            serde_json::to_writer(std::io::sink(), value).map_or_else(|it| it.to_string(), |()| error.to_string()),
+        )
     })?;
     let hash = Multihash::wrap(SHA2_256, digest(&SHA256, &bytes).as_ref()).expect("32 bytes fit a multihash");
     Ok(Cid::new_v1(DAG_CBOR, hash))
