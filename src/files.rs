@@ -1,12 +1,16 @@
-//! Reading files that users write, and keeping keys on disk.
+//! Reading files that users write, and keeping keys and logins on disk.
 
+use std::fs::{File, TryLockError};
 use std::io::{self, Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use crate::identity::{Curve, KeyTextError, SecretKey};
 
 /// More than any key, token, certificate or config file.
 const MAX_SMALL_FILE: u64 = 1 << 20;
+const LOCK_POLL_PAUSE: Duration = Duration::from_millis(20);
 
 /// A file that could not be used.
 #[derive(Debug, thiserror::Error)]
@@ -25,7 +29,7 @@ pub enum FileError {
 
 /// The text of a small UTF-8 file, without a byte-order mark.
 pub fn read_text(path: &Path) -> Result<String, FileError> {
-    let text = std::fs::File::open(path).and_then(|file| read_text_from(file, MAX_SMALL_FILE));
+    let text = File::open(path).and_then(|file| read_text_from(file, MAX_SMALL_FILE));
     text.map_err(|error| FileError::Read(path.into(), error))
 }
 
@@ -64,9 +68,45 @@ pub fn read_or_create_key(path: &Path) -> Result<(SecretKey, bool), FileError> {
     }
 }
 
+/// Replaces a file with one that only its owner can read. A reader, or a crash, finds all of one or of the other.
+pub(crate) fn replace(path: &Path, contents: &[u8]) -> Result<(), FileError> {
+    let replace = || {
+        stage(path, contents)?.persist(path)?;
+        File::open(folder_of(path))?.sync_all()
+    };
+    replace().map_err(|error| FileError::Write(path.into(), error))
+}
+
+/// The right to replace a file, which ends on drop or with the process.
+pub(crate) struct FileLock {
+    _held: File,
+}
+
+impl FileLock {
+    /// Waits for `<path>.lock`. A lock on the file itself would stay behind with the version that is replaced.
+    pub async fn beside(path: &Path) -> Result<Self, FileError> {
+        let path = path.with_added_extension("lock");
+        let failed = |error| FileError::Write(path.clone(), error);
+        std::fs::create_dir_all(folder_of(&path)).map_err(failed)?;
+        let file = File::options().append(true).create(true).mode(0o600).open(&path).map_err(failed)?;
+        // Polled, since a thread that waits in `lock` cannot be told to give up.
+        loop {
+            match file.try_lock() {
+                Ok(()) => return Ok(Self { _held: file }),
+                Err(TryLockError::WouldBlock) => tokio::time::sleep(LOCK_POLL_PAUSE).await,
+                Err(TryLockError::Error(error)) => return Err(failed(error)),
+            }
+        }
+    }
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
 /// A complete file of mode 0600 beside `path`, ready to be renamed to it.
 fn stage(path: &Path, contents: &[u8]) -> io::Result<tempfile::NamedTempFile> {
-    let folder = path.parent().unwrap_or(Path::new("."));
+    let folder = folder_of(path);
     std::fs::create_dir_all(folder)?;
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
     file.write_all(contents)?;

@@ -36,6 +36,7 @@
 //! # Ok(()) }
 //! ```
 
+pub mod account;
 pub mod atproto;
 mod cache;
 pub mod client;

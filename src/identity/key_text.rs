@@ -66,6 +66,13 @@ impl SecretKey {
         });
         format!("{jwk:#}\n")
     }
+
+    /// The public half as a JWK.
+    pub(crate) fn public_jwk(&self) -> Value {
+        let point = self.uncompressed_point();
+        let [x, y] = [&point[1..33], &point[33..]].map(|coordinate| BASE64_URL.encode(coordinate));
+        json!({"kty": "EC", "crv": self.did_key().curve().to_string(), "x": x, "y": y})
+    }
 }
 
 fn from_object(object: &Map<String, Value>) -> Result<SecretKey, KeyTextError> {

@@ -56,6 +56,14 @@ impl SecretKey {
         .into()
     }
 
+    /// The public point in SEC1's long form: the byte 4, then x, then y.
+    pub(super) fn uncompressed_point(&self) -> Vec<u8> {
+        match &self.scalar {
+            Scalar::Secp256k1(key) => key.verifying_key().to_sec1_point(false).as_bytes().into(),
+            Scalar::P256(key) => key.verifying_key().to_sec1_point(false).as_bytes().into(),
+        }
+    }
+
     pub(super) fn to_bytes(&self) -> [u8; 32] {
         match &self.scalar {
             Scalar::Secp256k1(key) => key.to_bytes().into(),
