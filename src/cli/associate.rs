@@ -6,6 +6,7 @@ use anyhow::Result;
 use keyrelay::identity::{Did, DidKey};
 use keyrelay::trust::{Denial, TrustSettings};
 
+use super::associate_write;
 use super::client_args::ReadArgs;
 use super::process::print_line;
 
@@ -13,6 +14,8 @@ use super::process::print_line;
 pub enum Command {
     /// Explain why a repo has or lacks an operator; exit 0 if it has one, 1 if not, 2 if that could not be told
     Check(Box<CheckArgs>),
+    #[command(flatten)]
+    Write(Box<associate_write::Command>),
 }
 
 #[derive(clap::Args)]
@@ -31,6 +34,7 @@ pub struct CheckArgs {
 pub async fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Check(args) => check(*args).await,
+        Command::Write(command) => associate_write::run(*command).await.map(|()| ExitCode::SUCCESS),
     }
 }
 

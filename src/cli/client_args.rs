@@ -18,6 +18,11 @@ use super::process;
 
 pub const DEFAULT_RELAY: &str = "http://localhost:8080";
 
+/// Where a file is kept unless a flag names another.
+pub fn state_file(name: &str) -> Option<PathBuf> {
+    Some(dirs::state_dir().or_else(dirs::data_local_dir)?.join("keyrelay").join(name))
+}
+
 #[derive(clap::Args)]
 pub struct KeyArgs {
     /// The key file: a JWK, hex or multibase [default: made on first use in your state folder]
@@ -27,8 +32,8 @@ pub struct KeyArgs {
 
 impl KeyArgs {
     pub fn path(&self) -> Result<PathBuf> {
-        let default = || Some(dirs::state_dir().or_else(dirs::data_local_dir)?.join("keyrelay/key.jwk"));
-        self.key.clone().or_else(default).context("there is no home folder to keep a key in; name a file with --key")
+        let path = self.key.clone().or_else(|| state_file("key.jwk"));
+        path.context("there is no home folder to keep a key in; name a file with --key")
     }
 
     /// The key. Only the default one is made if it is missing: a mistyped path must not sign as a stranger.
@@ -82,15 +87,19 @@ impl CaArgs {
 #[derive(clap::Args)]
 pub struct ReadArgs {
     #[command(flatten)]
-    ca: CaArgs,
+    pub ca: CaArgs,
     #[command(flatten)]
-    directory: DirectorySettings,
+    pub directory: DirectorySettings,
 }
 
 impl ReadArgs {
-    pub fn trust(&self, settings: TrustSettings) -> Result<Trust> {
+    pub fn repos(&self) -> Result<Repos> {
         let roots = self.ca.roots()?;
-        Ok(Trust::new(Repos::new(Resolver::new(self.directory.clone(), &roots)?, &roots)?, settings))
+        Ok(Repos::new(Resolver::new(self.directory.clone(), &roots)?, &roots)?)
+    }
+
+    pub fn trust(&self, settings: TrustSettings) -> Result<Trust> {
+        Ok(Trust::new(self.repos()?, settings))
     }
 }
 

@@ -1,6 +1,8 @@
 //! The commands: arguments and printing only. Results go to standard output, everything else to standard error.
 
+mod account_args;
 mod associate;
+mod associate_write;
 mod attest;
 mod call;
 mod client_args;
@@ -11,6 +13,7 @@ mod input;
 mod key;
 mod listen;
 mod logging;
+mod login;
 mod process;
 mod serve;
 mod token;
@@ -48,6 +51,8 @@ enum Command {
     /// Sign or verify a record
     #[command(subcommand)]
     Attest(attest::Command),
+    /// Sign in to a PDS, so that `associate` can write to its repo
+    Login(Box<login::Args>),
     /// Write or check the records that tie a key to a repo, and a repo to an operator
     #[command(subcommand)]
     Associate(associate::Command),
@@ -69,6 +74,7 @@ fn run() -> Result<ExitCode> {
         Command::Call(args) => process::run_client(call::run(args))?,
         Command::Connect(args) => process::run_client(connect::run(args))?,
         Command::Attest(command) => return process::run_client(attest::run(command)),
+        Command::Login(args) => process::run_client(login::run(*args))?,
         Command::Associate(command) => return process::run_client(associate::run(command)),
         Command::Key(command) => key::run(command)?,
         Command::Token(args) => process::run_client(token::run(args))?,

@@ -7,6 +7,7 @@ mod binding;
 mod contract;
 mod inquiry;
 pub mod rkey;
+pub mod write;
 
 use std::time::{Duration, SystemTime};
 

@@ -8,6 +8,7 @@ use crate::identity::{AtUri, Did, DidKey, StrongRef};
 
 /// A subject's one mirror record.
 pub const MIRROR: &str = "association";
+const TID_DIGITS: &[u8; 32] = b"234567abcdefghijklmnopqrstuvwxyz";
 
 fn hash(text: &str) -> Digest {
     digest(&SHA256, text.as_bytes())
@@ -22,6 +23,13 @@ pub fn signer_binding(repo: &Did, key: &DidKey) -> String {
     let mut text = multibase::Base::Base58Btc.encode(&hash(&format!("{repo}:{key}")).as_ref()[..24]);
     text.truncate(32);
     text
+}
+
+/// A user's claim on an ssh key, given as its algorithm, a space and its base64.
+pub fn ssh_key(user: &Did, key: &str) -> String {
+    let hash = hash(&format!("sshtransport/badge-blue-key/v1\0{user}\0{key}"));
+    let number = u64::from_be_bytes(std::array::from_fn(|index| hash.as_ref()[index]));
+    (0..13).rev().map(|place| char::from(TID_DIGITS[(number >> (5 * place)) as usize % 32])).collect()
 }
 
 /// An operator's claim on a subject, or its standing association.
@@ -46,7 +54,7 @@ pub fn receipt(accept: &StrongRef) -> String {
 
 /// The requester's release of a contract.
 pub fn release(receipt_uri: &str) -> String {
-    let digit = |byte: &u8| char::from(b"234567abcdefghijklmnopqrstuvwxyz"[usize::from(byte % 32)]);
+    let digit = |byte: &u8| char::from(TID_DIGITS[usize::from(byte % 32)]);
     hash(&format!("delete\0{receipt_uri}")).as_ref()[..13].iter().map(digit).collect()
 }
 
