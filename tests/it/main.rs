@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a test fails by panicking")]
 
 mod admission;
+mod associate;
 mod attestation;
 mod commands;
 mod docs;
@@ -13,6 +14,10 @@ mod json_link;
 mod lifecycle;
 mod limits;
 mod operators;
+mod pds;
+mod real_pds;
+mod sign_in;
+mod stand_in;
 mod streams;
 mod support;
 mod tls;
