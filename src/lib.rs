@@ -38,6 +38,7 @@
 
 pub mod account;
 pub mod atproto;
+mod backoff;
 mod cache;
 pub mod client;
 pub mod exchange;

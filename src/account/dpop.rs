@@ -31,21 +31,23 @@ impl DpopKey {
         Self { key: SecretKey::generate(Curve::P256), nonces: Arc::default() }
     }
 
-    /// Sends a POST with a proof, and once more if the server asks for its nonce.
+    /// Sends a request with a proof, and once more if the server asks for its nonce.
     pub async fn send(
         &self,
         web: &Web,
+        verb: &http::Method,
         url: &Url,
         access_token: Option<&str>,
         request: impl Fn() -> RequestBuilder,
     ) -> Result<Reply, AccountError> {
-        let reply = self.send_once(web, url, access_token, request()).await?;
-        if wants_nonce(&reply) { self.send_once(web, url, access_token, request()).await } else { Ok(reply) }
+        let reply = self.send_once(web, verb, url, access_token, request()).await?;
+        if wants_nonce(&reply) { self.send_once(web, verb, url, access_token, request()).await } else { Ok(reply) }
     }
 
     async fn send_once(
         &self,
         web: &Web,
+        verb: &http::Method,
         url: &Url,
         access_token: Option<&str>,
         mut request: RequestBuilder,
@@ -53,20 +55,20 @@ impl DpopKey {
         if let Some(token) = access_token {
             request = request.header(AUTHORIZATION, format!("DPoP {token}"));
         }
-        let reply = web.send(request.header("dpop", self.proof(url, access_token))).await?;
+        let reply = web.send(request.header("dpop", self.proof(verb, url, access_token))).await?;
         if let Some(nonce) = reply.headers.get("dpop-nonce").and_then(|nonce| nonce.to_str().ok()) {
             self.nonces.lock().insert(url.origin(), nonce.into());
         }
         Ok(reply)
     }
 
-    fn proof(&self, url: &Url, access_token: Option<&str>) -> String {
+    fn proof(&self, verb: &http::Method, url: &Url, access_token: Option<&str>) -> String {
         let algorithm = self.key.did_key().curve().jwt_algorithm();
         let header = json!({"typ": "dpop+jwt", "alg": algorithm, "jwk": self.key.public_jwk()});
         let now = unix_time() as u64;
         let mut claims = json!({
             "jti": hex::encode(rand::random::<[u8; 16]>()),
-            "htm": "POST",
+            "htm": verb.as_str(),
             "htu": url[..Position::AfterPath],
             "iat": now,
             "exp": now + PROOF_LIFE_SECONDS,

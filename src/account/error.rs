@@ -88,6 +88,16 @@ pub enum AccountError {
     Interrupted,
 }
 
+impl AccountError {
+    /// Whether trying again later may help.
+    pub fn may_pass(&self) -> bool {
+        match self {
+            Self::Refused { status, .. } => status.is_server_error() || *status == StatusCode::TOO_MANY_REQUESTS,
+            other => matches!(other, Self::Unreachable { .. } | Self::BadReply { .. } | Self::Busy(_)),
+        }
+    }
+}
+
 /// What is wrong with JSON that holds secrets. Serde's own messages quote values.
 pub(super) fn json_fault(error: &serde_json::Error) -> String {
     let message = error.to_string();

@@ -39,6 +39,8 @@ use crate::atproto::Record;
 use crate::identity::{Did, StrongRef};
 use crate::tls::Roots;
 
+const POST: &http::Method = &http::Method::POST;
+
 /// A signed-in account. Cloning is cheap, and any number of tasks and processes may use one file at once.
 #[derive(Debug, Clone)]
 pub struct Account(Arc<Shared>);
@@ -84,36 +86,57 @@ impl Account {
     /// Makes or replaces a record.
     pub async fn put_record(&self, collection: &str, rkey: &str, record: &Value) -> Result<StrongRef, AccountError> {
         let input = json!({"repo": self.did(), "collection": collection, "rkey": rkey, "record": record});
-        self.call("com.atproto.repo.putRecord", &input).await?.json()
+        self.call(POST, "com.atproto.repo.putRecord", &input).await?.json()
     }
 
     /// Deletes a record. One that is not there is no error.
     pub async fn delete_record(&self, collection: &str, rkey: &str) -> Result<(), AccountError> {
         let input = json!({"repo": self.did(), "collection": collection, "rkey": rkey});
-        self.call("com.atproto.repo.deleteRecord", &input).await.map(drop)
+        self.call(POST, "com.atproto.repo.deleteRecord", &input).await.map(drop)
     }
 
-    async fn call(&self, method: &str, input: &Value) -> Result<Reply, AccountError> {
+    /// A service-auth token that the account issues, through its PDS.
+    pub async fn service_token(&self, audience: &str, method: &str) -> Result<String, AccountError> {
+        #[derive(serde::Deserialize)]
+        struct Output {
+            token: String,
+        }
+        let input = json!({"aud": audience, "lxm": method});
+        Ok(self.call(&http::Method::GET, "com.atproto.server.getServiceAuth", &input).await?.json::<Output>()?.token)
+    }
+
+    async fn call(&self, verb: &http::Method, method: &str, input: &Value) -> Result<Reply, AccountError> {
         let mut credentials = self.0.current.lock().clone();
         if credentials.tokens.are_due() {
             credentials = self.replace(credentials).await?;
         }
-        let mut reply = self.send(&credentials, method, input).await?;
+        let mut reply = self.send(&credentials, verb, method, input).await?;
         // Bluesky's PDS says that a password session's token has expired with a 400.
         if reply.status == StatusCode::UNAUTHORIZED || reply.error_name() == "ExpiredToken" {
             credentials = self.replace(credentials).await?;
-            reply = self.send(&credentials, method, input).await?;
+            reply = self.send(&credentials, verb, method, input).await?;
         }
         reply.accepted(&[credentials.tokens.access.reveal()])
     }
 
-    async fn send(&self, credentials: &Credentials, method: &str, input: &Value) -> Result<Reply, AccountError> {
+    async fn send(
+        &self,
+        credentials: &Credentials,
+        verb: &http::Method,
+        method: &str,
+        input: &Value,
+    ) -> Result<Reply, AccountError> {
         let (web, token) = (&self.0.web, credentials.tokens.access.reveal());
-        let url = web::xrpc(&credentials.pds, method);
-        let request = || web.post_json(&url, input);
+        let mut url = web::xrpc(&credentials.pds, method);
+        if verb != POST {
+            url.query_pairs_mut().extend_pairs(
+                input.as_object().into_iter().flatten().filter_map(|(name, it)| Some((name, it.as_str()?))),
+            );
+        }
+        let request = || if verb == POST { web.post_json(&url, input) } else { web.get(&url) };
         match &credentials.method {
             Method::Password => web.send(request().bearer_auth(token)).await,
-            Method::OAuth(client) => client.dpop_key.send(web, &url, Some(token), request).await,
+            Method::OAuth(client) => client.dpop_key.send(web, verb, &url, Some(token), request).await,
         }
     }
 

@@ -110,7 +110,7 @@ impl Client {
 
     pub async fn post_form(&self, web: &Web, url: &Url, form: &[u8]) -> Result<Reply, AccountError> {
         let request = || web.post(url).header(CONTENT_TYPE, "application/x-www-form-urlencoded").body(form.to_vec());
-        self.dpop_key.send(web, url, None, request).await
+        self.dpop_key.send(web, &http::Method::POST, url, None, request).await
     }
 
     fn tokens(

@@ -21,12 +21,17 @@ const MAX_REPLY_LEN: usize = 1 << 20;
 const CACHE_BYTES: u64 = 64 << 20;
 const ENTRY_BYTES: usize = 1024;
 const FAILURE_LIFE: Duration = Duration::from_secs(1);
+/// Polling for a record must not poll the directory too.
+const DOCUMENT_MAX_AGE: Duration = Duration::from_secs(60);
 const PAGE_LEN: usize = 100;
 const MAX_PAGES: usize = 20;
 
 /// A record as its PDS reports it.
 #[derive(Debug, Clone, Deserialize)]
 pub struct Record {
+    /// Its at-uri.
+    #[serde(default)]
+    pub uri: String,
     /// Its record CID.
     #[serde(default)]
     pub cid: String,
@@ -41,6 +46,7 @@ type Reply = (Result<(StatusCode, Bytes), FetchError>, Instant);
 pub struct Repos {
     shared: Arc<Shared>,
     max_age: Duration,
+    document_max_age: Duration,
     oldest: Arc<parking_lot::Mutex<Instant>>,
 }
 
@@ -52,17 +58,27 @@ struct Shared {
 }
 
 impl Repos {
-    /// A reader that takes nothing from its cache.
+    /// A reader that fetches every record anew.
     pub fn new(resolver: Resolver, roots: &Roots) -> Result<Self, reqwest::Error> {
         let fetcher = Fetcher::new(resolver.settings().allow_private_addresses, roots)?;
         let shared = Arc::new(Shared { resolver, fetcher, replies: Cache::new(CACHE_BYTES, ENTRY_BYTES) });
-        Ok(Self { shared, max_age: Duration::ZERO, oldest: Arc::new(Instant::now().into()) })
+        Ok(Self {
+            shared,
+            max_age: Duration::ZERO,
+            document_max_age: DOCUMENT_MAX_AGE,
+            oldest: Arc::new(Instant::now().into()),
+        })
     }
 
     /// A reader on the same cache that accepts what was fetched up to `max_age` ago.
     #[must_use]
     pub fn within(&self, max_age: Duration) -> Self {
-        Self { shared: self.shared.clone(), max_age, oldest: Arc::new(Instant::now().into()) }
+        Self {
+            shared: self.shared.clone(),
+            max_age,
+            document_max_age: max_age,
+            oldest: Arc::new(Instant::now().into()),
+        }
     }
 
     /// When the oldest thing that this reader has used was fetched.
@@ -72,7 +88,7 @@ impl Repos {
 
     /// A repo's DID document. Unlike a token's issuer, it is never taken stale.
     pub async fn document(&self, repo: &Did) -> Result<Arc<Resolved>, FetchError> {
-        let resolved = self.shared.resolver.resolve_within(repo, self.max_age).await?;
+        let resolved = self.shared.resolver.resolve_within(repo, self.document_max_age).await?;
         self.note_use(resolved.fetched_at);
         Ok(resolved)
     }
@@ -95,7 +111,7 @@ impl Repos {
         &self,
         repo: &Did,
         collection: &str,
-        matches: impl Fn(&Value) -> bool,
+        mut matches: impl FnMut(&Record) -> bool,
     ) -> Result<bool, FetchError> {
         #[derive(Deserialize)]
         struct Page {
@@ -108,7 +124,7 @@ impl Repos {
                 .into_iter()
                 .chain(cursor.as_deref().map(|it| ("cursor", it)));
             let Some::<Page>(page) = self.query(repo, "listRecords", query.collect()).await? else { break };
-            if page.records.iter().any(|record| matches(&record.value)) {
+            if page.records.iter().any(&mut matches) {
                 return Ok(true);
             }
             cursor = page.cursor.filter(|cursor| (1..=1024).contains(&cursor.len()) && !page.records.is_empty());

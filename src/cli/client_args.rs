@@ -1,15 +1,16 @@
 //! The flags that client commands share.
 
 use std::path::PathBuf;
-use std::sync::Once;
+use std::sync::{Once, OnceLock};
 
 use anyhow::{Context, Result};
 use keyrelay::Transport;
+use keyrelay::account::Account;
 use keyrelay::atproto::{DirectorySettings, Repos, Resolver};
 use keyrelay::client::RelayUrl;
 use keyrelay::files;
 use keyrelay::host::{Event, Host};
-use keyrelay::identity::{Did, SecretKey};
+use keyrelay::identity::{Did, Label, SecretKey};
 use keyrelay::tls::Roots;
 use keyrelay::trust::{Trust, TrustSettings};
 use tracing::{info, warn};
@@ -129,6 +130,9 @@ pub struct HostArgs {
     /// Take a callback only from its record's author, with the record signed by a key of that repo
     #[arg(long)]
     require_attestation: bool,
+    /// Listen as the repo of this login, under its label, on WebRTC that is signalled through its records
+    #[arg(long, value_name = "FILE", conflicts_with = "repo")]
+    announce: Option<PathBuf>,
     /// Used only with a relay that does not verify callbacks.
     #[command(flatten)]
     directory: DirectorySettings,
@@ -139,25 +143,34 @@ fn transport(name: &str) -> Result<Option<Transport>, &'static str> {
 }
 
 impl HostArgs {
-    /// The host, which prints its URL when it first connects, and then `hint`.
-    pub fn host(&self, hint: impl FnOnce(&SecretKey) -> String) -> Result<Host> {
+    /// The host, which prints its URL when it first connects, and then a `hint` about how to name it in a command.
+    pub fn host(&self, hint: impl FnOnce(&str) -> String) -> Result<Host> {
         let (roots, key) = (self.client.roots()?, self.client.key.load_or_create()?);
-        let hint = hint(&key);
+        let account = self.announce.as_ref().map(|file| Account::open(file, &roots)).transpose()?;
+        anyhow::ensure!(
+            account.is_none() || self.transport.is_none_or(|it| it == Transport::WebRtc),
+            "--announce needs --transport webrtc"
+        );
+        let url_of = |account: &Account| self.client.relay().host_url(&Label::of(account.did().as_str()));
+        let hint = hint(&account.as_ref().map_or_else(|| key.did_key().to_string(), url_of));
         let host = Host::new(self.client.relay(), key).roots(roots).directory(self.directory.clone());
         let host = self.audience.iter().cloned().fold(host, Host::audience);
         let host = self.transport.into_iter().fold(host, Host::transport);
         let host = self.repo.iter().cloned().fold(host, Host::repo);
         let host = if self.require_attestation { host.require_attestation() } else { host };
-        let (url, relay, first) = (host.url(), self.client.relay(), Once::new());
+        let host = account.into_iter().fold(host, Host::announced_by);
+        let (url, relay, first, announced) = (host.url(), self.client.relay(), Once::new(), OnceLock::new());
         Ok(host.on_event(move |event| match event {
             Event::Connected { transport, .. } => {
                 info!("connected to {relay} on the {transport} link");
                 first.call_once(|| {
                     _ = process::print_line(&url);
+                    _ = announced.get().map(process::print_line);
                     info!("{hint}");
                 });
             }
             Event::Disconnected { reason, retry_in } => warn!("{reason}; trying {relay} again in {retry_in:.1?}"),
+            Event::Announced(listen) => _ = announced.set(serde_json::json!(listen)),
             _ => {}
         }))
     }

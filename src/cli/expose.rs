@@ -29,9 +29,9 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let host = args.host.host(|key| {
+    let host = args.host.host(|name| {
         let http = args.origin.iter().map(|origin| format!("forwarding to {origin}"));
-        let tcp = args.tcp.iter().map(|target| format!("keyrelay connect {} reaches {target}", key.did_key()));
+        let tcp = args.tcp.iter().map(|target| format!("keyrelay connect {name} reaches {target}"));
         http.chain(tcp).collect::<Vec<_>>().join("; ")
     })?;
     let roots = args.host.client.roots()?;

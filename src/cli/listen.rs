@@ -20,7 +20,7 @@ pub struct Args {
 pub async fn run(args: Args) -> Result<()> {
     let relay = args.host.client.relay().to_string();
     let flag = if relay == DEFAULT_RELAY { String::new() } else { format!(" --relay {relay}") };
-    let host = args.host.host(|key| format!("try: keyrelay call {} submitBid --data '{{}}'{flag}", key.did_key()))?;
+    let host = args.host.host(|name| format!("try: keyrelay call {name} submitBid --data '{{}}'{flag}"))?;
     let (inbox, deliveries) = Inbox::new();
     let printer = tokio::task::spawn_blocking(|| print_all(deliveries));
     tokio::select! {

@@ -1,9 +1,11 @@
 //! Reaching a relay, and calling hosts through it.
 
+mod attempt;
 mod caller;
 mod relay_url;
 pub(crate) mod tunnel;
 
+pub(crate) use attempt::{DialError, expect, in_time, unexpected};
 pub use caller::{CallError, Caller, Destination, Target};
 pub use relay_url::RelayUrl;
 pub use tunnel::{Tunnel, TunnelError};

@@ -138,7 +138,9 @@ impl Gate {
         let authority = did.strip_prefix("did:web:")?;
         let without_digits = authority.trim_end_matches(|last: char| last.is_ascii_digit());
         let name = [":", "%3A", "%3a"].iter().find_map(|colon| without_digits.strip_suffix(colon)).unwrap_or(authority);
-        let (label, hostname) = name.trim_end_matches('.').split_once('.')?;
+        let name = name.trim_end_matches('.');
+        let (label, hostname) = name.split_at_checked(name.len().checked_sub(self.hostname.len())?)?;
+        let label = label.strip_suffix('.')?;
         let is_label = label.get(..4).is_some_and(|start| start.eq_ignore_ascii_case("did-"));
         (is_label && hostname.eq_ignore_ascii_case(&self.hostname)).then_some(label)
     }

@@ -55,7 +55,7 @@ impl Verifier {
     /// Checks the signature. Returns the document that the verdict rests on; a did:key has none.
     pub async fn verify(&self, token: &Token<'_>) -> Result<Option<Arc<Resolved>>, Unverified> {
         let issuer = &token.issuer;
-        if issuer.method_and_id().0 == "key" {
+        if issuer.is_key() {
             let is_signed = token.is_signed_by(&self.parse_key(issuer.as_str())?);
             return if is_signed { Ok(None) } else { Err(TokenError::BadSignature.into()) };
         }

@@ -8,68 +8,38 @@ use tokio::time::timeout;
 use url::Url;
 
 use super::Host;
+use super::announce::Announcer;
 use super::link::HostLink;
-use crate::client::{is_loopback, read_error, read_json, read_small};
+use crate::client::{DialError, expect, in_time, is_loopback, read_json, read_small, unexpected};
 use crate::exchange::{Socket, headers, websocket};
 use crate::identity::Grant;
 use crate::link::registration::{NONCE_METHOD, NONCE_PATH, Nonce, Registration, SUBSCRIBE_METHOD, decode_nonce};
-use crate::link::{Ended, Transport, h2, json, webrtc};
-use crate::text::causes;
+use crate::link::{Transport, h2, json, webrtc};
 
-const DEADLINE: Duration = Duration::from_secs(15);
 /// Also how long the link lasts on a relay that closes links when their tokens expire.
 const TOKEN_LIFE: Duration = Duration::from_secs(300);
 /// A proxy that does not know the upgrade may hang on to it.
 const TRIAL_DEADLINE: Duration = Duration::from_secs(5);
 const UDP_DEADLINE: Duration = Duration::from_secs(10);
-const POLICY_VIOLATION: u16 = 1008;
-
-pub enum DialError {
-    Passing(String),
-    Final(String),
-}
-
-impl DialError {
-    /// A relay's "no". One that time may cure is told only by its words: a nonce lost in a restart, or the clock of a
-    /// machine that has just booted.
-    fn refusal(reason: String) -> Self {
-        let may_pass =
-            ["expired nonce", "nonce expired", "token expired", "is expired", "clock", "too many", "try again"]
-                .iter()
-                .any(|word| reason.contains(word));
-        if may_pass { Self::Passing(reason) } else { Self::Final(reason) }
-    }
-}
-
-impl From<reqwest::Error> for DialError {
-    fn from(error: reqwest::Error) -> Self {
-        // The URL holds a token.
-        Self::Passing(format!("cannot reach the relay: {}", causes(&error.without_url())))
-    }
-}
-
-impl From<Ended> for DialError {
-    fn from(ended: Ended) -> Self {
-        match ended {
-            Ended::There { code: POLICY_VIOLATION, reason } => Self::refusal(reason),
-            other => Self::Passing(other.to_string()),
-        }
-    }
-}
 
 pub struct Dialer<'a> {
     host: &'a Host,
     client: reqwest::Client,
+    announcer: Option<Announcer<'a>>,
 }
 
 impl<'a> Dialer<'a> {
     pub fn new(host: &'a Host) -> reqwest::Result<Self> {
-        Ok(Self { host, client: crate::client::http_client(&host.relay.endpoint("/"), &host.roots)? })
+        let announcer = host.account.as_ref().map(|account| Announcer::new(host, account)).transpose()?;
+        Ok(Self { host, announcer, client: crate::client::http_client(&host.relay.endpoint("/"), &host.roots)? })
     }
 
     /// The link that the host asks for, or else the best that gets through.
     pub async fn dial(&self) -> Result<HostLink, DialError> {
-        if let Some(transport) = self.host.transport {
+        if let Some(announcer) = &self.announcer {
+            // Each of its steps has a deadline, and being cut short would leave its offer in the repo.
+            return Box::pin(announcer.dial(&self.client)).await;
+        } else if let Some(transport) = self.host.transport {
             return self.dial_only(transport).await;
         }
         let nonce = in_time(self.nonce()).await?;
@@ -102,8 +72,7 @@ impl<'a> Dialer<'a> {
                     self.client.post(url).header("content-type", webrtc::CONTENT_TYPE).body(offer.sdp.clone());
                 let answer = read_small(expect(StatusCode::CREATED, request).await?).await;
                 let answer = answer.and_then(|bytes| String::from_utf8(bytes.into()).ok()).unwrap_or_default();
-                let blocked = |_| DialError::Passing("WebRTC did not connect; is UDP to the relay blocked?".into());
-                HostLink::WebRtc(timeout(UDP_DEADLINE, offer.connect(answer)).await.map_err(blocked)??)
+                connect_webrtc(offer, answer).await?
             }
         })
     }
@@ -115,16 +84,13 @@ impl<'a> Dialer<'a> {
 
     /// The URL that opens a link, with the nonce signed.
     fn link_url(&self, path: &str, nonce: &Nonce) -> Url {
-        let Host { relay, key, audiences, repo, requires_attestation, .. } = self.host;
+        let Host { relay, key, .. } = self.host;
         let registration = Registration::sign(key, nonce);
-        let mut url = relay.endpoint(path);
+        let mut url = self.host.with_policy(relay.endpoint(path));
         url.query_pairs_mut()
             .append_pair("registration", &serde_json::json!(registration).to_string())
             .append_pair("did", key.did_key().as_str())
-            .append_pair("service_auth", &self.token(SUBSCRIBE_METHOD))
-            .extend_pairs(repo.iter().map(|did| ("repo", did.as_str())))
-            .extend_pairs(requires_attestation.then_some(("require_attestation", "true")))
-            .extend_pairs(audiences.iter().map(|did| ("audience", did.as_str())));
+            .append_pair("service_auth", &self.token(SUBSCRIBE_METHOD));
         url
     }
 
@@ -151,31 +117,7 @@ impl<'a> Dialer<'a> {
     }
 }
 
-/// Sends the request that opens a link.
-async fn expect(status: StatusCode, request: reqwest::RequestBuilder) -> Result<reqwest::Response, DialError> {
-    match request.send().await? {
-        response if response.status() == status => Ok(response),
-        // It has just given out a nonce, so it is up.
-        response if response.status() == StatusCode::NOT_FOUND => {
-            let reason = read_error(response).await.unwrap_or_else(|| "it does not offer this kind of link".into());
-            Err(DialError::Final(format!("{reason}; try --transport auto")))
-        }
-        response => Err(unexpected(response).await),
-    }
-}
-
-async fn in_time<T>(step: impl Future<Output = Result<T, DialError>>) -> Result<T, DialError> {
-    timeout(DEADLINE, step)
-        .await
-        .map_err(|_| DialError::Passing(format!("the relay did not answer within {DEADLINE:?}")))?
-}
-
-/// Only a relay's own refusal is final. A proxy in front of one that is down may answer with any status.
-async fn unexpected(response: reqwest::Response) -> DialError {
-    let status = response.status();
-    match read_error(response).await {
-        Some(reason) if matches!(status.as_u16(), 400 | 401 | 403 | 413) => DialError::refusal(reason),
-        Some(reason) => DialError::Passing(format!("the relay answered {status}: {reason}")),
-        None => DialError::Passing(format!("the relay answered {status}")),
-    }
+pub async fn connect_webrtc(offer: webrtc::Offer, answer: String) -> Result<HostLink, DialError> {
+    let blocked = |_| DialError::Passing("WebRTC did not connect; is UDP to the relay blocked?".into());
+    Ok(HostLink::WebRtc(timeout(UDP_DEADLINE, offer.connect(answer)).await.map_err(blocked)??))
 }

@@ -16,7 +16,7 @@ pub struct Document(Bytes);
 impl Document {
     pub fn of(host: &Host) -> Self {
         let (key, url) = (host.key.did_key(), host.url());
-        let id = key.label().did_web(host.relay.hostname());
+        let id = host.label().did_web(host.relay.hostname());
         let document = json!({
             "@context": ["https://www.w3.org/ns/did/v1", "https://w3id.org/security/multikey/v1"],
             "id": id,

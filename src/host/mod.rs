@@ -1,6 +1,6 @@
 //! Being a host: register with a relay, stay connected, and answer requests.
 
-mod backoff;
+mod announce;
 mod dial;
 mod document;
 mod front;
@@ -19,10 +19,11 @@ pub use inbox::{Delivery, Inbox};
 pub use origin::{Origin, OriginUrl};
 pub use tcp::{TcpTarget, WithTcp};
 
+use crate::account::Account;
 use crate::atproto::DirectorySettings;
 use crate::client::RelayUrl;
 use crate::exchange::Handler;
-use crate::identity::{Did, SecretKey};
+use crate::identity::{Did, Label, SecretKey, StrongRef};
 use crate::link::Transport;
 use crate::tls::Roots;
 
@@ -40,6 +41,8 @@ pub enum Event {
         /// Whether the relay checks callbacks. If it does not, the host checks those that it must.
         relay_has_gate: bool,
     },
+    /// The host's `listen` record, for the `ingress` of market records.
+    Announced(StrongRef),
     /// The link could not be made, or has ended.
     Disconnected {
         /// Why.
@@ -67,6 +70,7 @@ pub struct Host {
     key: SecretKey,
     transport: Option<Transport>,
     audiences: Vec<Did>,
+    account: Option<Account>,
     repo: Option<Did>,
     requires_attestation: bool,
     directory: DirectorySettings,
@@ -83,6 +87,7 @@ impl Host {
             relay,
             key,
             transport: None,
+            account: None,
             repo: None,
             requires_attestation: false,
             audiences,
@@ -125,6 +130,12 @@ impl Host {
         Self { requires_attestation: true, ..self.verified_only() }
     }
 
+    /// Is reached under the account's label and not the key's, on a `webrtc` link that is signalled through its repo.
+    #[must_use]
+    pub fn announced_by(self, account: Account) -> Self {
+        Self { account: Some(account), ..self }
+    }
+
     /// How issuers are resolved when the relay has no gate and the host verifies for itself.
     #[must_use]
     pub fn directory(self, directory: DirectorySettings) -> Self {
@@ -145,7 +156,20 @@ impl Host {
 
     /// Where callers reach this host.
     pub fn url(&self) -> String {
-        self.relay.host_url(&self.key.did_key().label())
+        self.relay.host_url(&self.label())
+    }
+
+    fn label(&self) -> Label {
+        self.account.as_ref().map_or_else(|| self.key.did_key().label(), |account| Label::of(account.did().as_str()))
+    }
+
+    /// Adds what the host declares to the URL that opens its link.
+    fn with_policy(&self, mut url: url::Url) -> url::Url {
+        url.query_pairs_mut()
+            .extend_pairs(self.repo.iter().map(|did| ("repo", did.as_str())))
+            .extend_pairs(self.requires_attestation.then_some(("require_attestation", "true")))
+            .extend_pairs(self.audiences.iter().map(|did| ("audience", did.as_str())));
+        url
     }
 
     /// Serves requests, reconnecting for ever. Once `shutdown` completes, it finishes open requests and returns.

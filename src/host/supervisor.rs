@@ -7,11 +7,12 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
-use super::backoff::Backoff;
-use super::dial::{DialError, Dialer};
+use super::dial::Dialer;
 use super::front::Front;
 use super::link::HostLink;
 use super::{Event, Host, HostError};
+use crate::backoff::Backoff;
+use crate::client::DialError;
 use crate::exchange::Handler;
 use crate::link::Transport;
 

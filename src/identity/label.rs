@@ -15,11 +15,24 @@ impl Label {
 
     /// `text` as a label, if some host could have it.
     pub fn parse(text: &str) -> Option<Self> {
-        let key = text.strip_prefix("did-key-")?;
-        let is_key = key.len() == 49
-            && (key.starts_with("zq3s") || key.starts_with("zdna"))
-            && key.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'1'..=b'9'));
-        is_key.then(|| Self(text.into()))
+        let is_made_of = |id: &str, len, digits: std::ops::RangeInclusive<u8>| {
+            id.len() == len && id.bytes().all(|byte| byte.is_ascii_lowercase() || digits.contains(&byte))
+        };
+        let is_label = match text.split_at_checked(8)? {
+            ("did-key-", key) => {
+                is_made_of(key, 49, b'1'..=b'9') && (key.starts_with("zq3s") || key.starts_with("zdna"))
+            }
+            ("did-plc-", id) => is_made_of(id, 24, b'2'..=b'7'),
+            ("did-web-", name) => name.contains('.') && text.len() <= 200 && text.split('.').all(super::is_dns_label),
+            _ => false,
+        };
+        is_label.then(|| Self(text.into()))
+    }
+
+    /// The label of a did:plc or did:web, if DNS can carry it and no other repo can have it.
+    pub fn of_repo(did: &str) -> Option<Self> {
+        let id = did.strip_prefix("did:plc:").or_else(|| did.strip_prefix("did:web:"))?;
+        Self::parse(Self::of(did).as_str()).filter(|label| label.as_str().ends_with(id))
     }
 
     /// Whether this is the label of `did`.

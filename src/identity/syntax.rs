@@ -61,6 +61,11 @@ impl Did {
         text.split_once('#').map_or(text, |(did, _)| did).parse()
     }
 
+    /// Whether it is a did:key, which has no document or repo.
+    pub fn is_key(&self) -> bool {
+        self.0.starts_with("did:key:")
+    }
+
     /// The method and what follows it: `("web", "example.com")` for `did:web:example.com`.
     pub fn method_and_id(&self) -> (&str, &str) {
         split_did(&self.0).unwrap_or_default()

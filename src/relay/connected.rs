@@ -22,7 +22,7 @@ impl Connected {
         let (admitted, transport) = (&registration.session.admitted, registration.session.link.transport());
         relay.metrics.count_registration(Ok(()));
         relay.metrics.hosts(transport).inc();
-        tracing::info!(did = %admitted.key(), %transport, address = %admitted.address, "host connected");
+        tracing::info!(did = %admitted.did(), %transport, address = %admitted.address, "host connected");
         let _rechecks = admitted.membership.clone().map(|membership| {
             let (relay, dismiss) = (relay.clone(), registration.dismisser());
             AbortOnDropHandle::new(tokio::spawn(async move { dismiss(membership.lapse(&relay).await) }))
@@ -36,6 +36,6 @@ impl Drop for Connected {
         let session = &self.registration.session;
         self.relay.metrics.hosts(session.link.transport()).dec();
         let reason = self.ended.as_ref().map_or("the host ended it".into(), |ended| excerpt(&ended.to_string()));
-        tracing::info!(did = %session.admitted.key(), reason, "host left");
+        tracing::info!(did = %session.admitted.did(), reason, "host left");
     }
 }

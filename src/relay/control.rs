@@ -14,11 +14,12 @@ use super::admission::{self, Admitted, Applicant};
 use super::connected::Connected;
 use super::header_rules::caller_address;
 use super::listener::Peer;
-use super::{offers, page, verify};
+use super::{announced, offers, page, verify};
 use crate::exchange::websocket::Handshake;
 use crate::exchange::{Body, ErrorName, Failure, Request, Response, Socket, headers, respond_json};
 use crate::identity::BASE64;
 use crate::link::registration::NONCE_PATH;
+use crate::link::webrtc::records::ingress;
 use crate::link::{Link, h2, json, webrtc};
 
 pub async fn answer(peer: &Peer, request: Request) -> Response {
@@ -49,6 +50,8 @@ pub async fn answer(peer: &Peer, request: Request) -> Response {
                 .unwrap_or_else(|failure| failure.to_response());
         }
         (&Method::POST, webrtc::PATH) => offers::accept(peer, request).await,
+        (&Method::GET, ingress::PATH) => announced::describe(relay),
+        (&Method::POST, ingress::PATH) => announced::accept(peer, request).await,
         (&Method::DELETE, path) if let Some((webrtc::PATH, id)) = path.rsplit_once('/') => {
             return offers::delete(relay, id).unwrap_or_else(|failure| failure.to_response());
         }
@@ -75,7 +78,7 @@ async fn accept_json(relay: Arc<State>, address: IpAddr, request: Parts) -> Resu
 }
 
 fn serve_json(relay: Arc<State>, admitted: Admitted, socket: Socket) -> impl Future<Output = ()> {
-    let host = relay.registry.find_or_add(admitted.key().label());
+    let host = relay.registry.find_or_add(admitted.label());
     let (sender, mut driver) = json::open(socket, host.label(), &relay.settings.hostname, host.budgets.clone());
     let mut connected = Connected::new(relay, host.register(admitted, Link::Json(sender)));
     async move {
@@ -96,7 +99,7 @@ async fn accept_h2(relay: Arc<State>, address: IpAddr, request: Parts) -> Result
 }
 
 async fn serve_h2(relay: Arc<State>, admitted: Admitted, socket: Socket) {
-    let host = relay.registry.find_or_add(admitted.key().label());
+    let host = relay.registry.find_or_add(admitted.label());
     let Ok((sender, mut driver)) = Box::pin(h2::open(socket, &host.budgets)).await else { return };
     let mut connected = Connected::new(relay, host.register(admitted, Link::H2(sender)));
     connected.ended = Some(driver.run(&mut connected.registration.goodbye).await);

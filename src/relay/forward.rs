@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures_util::future::OptionFuture;
 use http::Method;
 use tokio::time::{Instant, timeout};
 
@@ -61,11 +62,12 @@ async fn deliver(
     // Each wait goes round again, because another link may serve by its end.
     loop {
         let Some(session) = slot.host().serving() else {
-            if !slot.host().is_expected() && wait_until.is_none() {
-                return Err(absent());
+            if wait_until.is_none() && slot.host().is_expected() {
+                wait_until = Some(Instant::now() + timeouts.reconnect_grace);
             }
-            let deadline = *wait_until.get_or_insert_with(|| Instant::now() + timeouts.reconnect_grace);
-            if !Box::pin(wait_for_link(relay, &slot, deadline)).await {
+            if OptionFuture::from(wait_until.map(|deadline| Box::pin(wait_for_link(relay, &slot, deadline)))).await
+                != Some(true)
+            {
                 return Err(if slot.host().has_connected() { offline() } else { absent() });
             }
             continue;

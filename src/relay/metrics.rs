@@ -20,6 +20,7 @@ pub struct Metrics {
     registry: prometheus::Registry,
     hosts: IntGaugeVec,
     registrations: IntCounterVec,
+    dials: IntCounterVec,
     requests: IntCounterVec,
     /// `other` first, then the callbacks. Looked up once, since every request uses one.
     kinds: Vec<Kind>,
@@ -58,6 +59,7 @@ impl Metrics {
             kinds: ["other"].into_iter().chain(Callback::VARIANTS.iter().map(Into::into)).map(kind).collect(),
             hosts: add(&registry, hosts)?,
             registrations: counters("keyrelay_registrations_total", "Registrations, by outcome.", &["outcome"])?,
+            dials: counters("keyrelay_dials_total", "Dials of WebRTC routes, by outcome.", &["outcome"])?,
             open_requests: gauge("keyrelay_open_requests", "Requests that wait for a response's head.")?,
             queued_bytes: gauge("keyrelay_queued_bytes", "Bytes held for hosts and callers.")?,
             tasks: gauge("keyrelay_tasks", "Live asynchronous tasks.")?,
@@ -81,6 +83,10 @@ impl Metrics {
 
     pub fn count_registration(&self, outcome: Result<(), ErrorName>) {
         self.registrations.with_label_values(&[outcome.map_or_else(<&str>::from, |()| "admitted")]).inc();
+    }
+
+    pub fn count_dial(&self, outcome: &'static str) {
+        self.dials.with_label_values(&[outcome]).inc();
     }
 
     pub fn start(&self, callback: Option<Callback>) -> Record<'_> {

@@ -5,6 +5,7 @@
 
 mod admin;
 mod admission;
+mod announced;
 mod buffer;
 mod certificates;
 mod connected;
@@ -13,6 +14,7 @@ mod control;
 mod faults;
 mod forward;
 mod header_rules;
+mod ledger;
 mod listener;
 mod membership;
 mod metrics;
@@ -23,6 +25,7 @@ mod progress;
 mod rate;
 mod registry;
 mod route;
+mod routes;
 mod settings;
 mod spent;
 mod upload;
@@ -37,17 +40,20 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub use crate::link::webrtc::Advertised;
+pub use routes::Route;
 pub use settings::{Limits, Settings, Timeouts};
 
 use self::admission::Admission;
 use self::certificates::Certificates;
 use self::connection::Connections;
 use self::faults::FaultLog;
+use self::ledger::Ledger;
 use self::listener::Listener;
 use self::metrics::Metrics;
 use self::offers::Offers;
 use self::rate::AddressRate;
 use self::registry::Registry;
+use crate::account::Account;
 use crate::gate::Gate;
 use crate::tls::Roots;
 
@@ -74,6 +80,9 @@ pub enum StartError {
     /// The certificate or its key cannot be used.
     #[error("cannot serve TLS")]
     Tls(#[from] crate::tls::TlsError),
+    /// The relay's login cannot be used.
+    #[error(transparent)]
+    Account(#[from] crate::account::AccountError),
     /// The outbound HTTP client could not be built.
     #[error("cannot set up outbound HTTP")]
     Client(#[from] reqwest::Error),
@@ -98,6 +107,7 @@ struct State {
     verify_rate: AddressRate,
     registry: Arc<Registry>,
     offers: Option<Offers>,
+    ledger: Option<Arc<Ledger>>,
     metrics: Metrics,
     faults: FaultLog,
     /// Cancelled when shutdown begins.
@@ -109,16 +119,19 @@ struct State {
 impl Relay {
     /// Takes the ports. Call it within a Tokio runtime.
     pub fn bind(settings: Settings) -> Result<Self, StartError> {
-        let certificates = match (&settings.tls_cert_file, &settings.tls_key_file) {
-            (Some(chain), Some(key)) => Some(Certificates::load(chain, key)?),
-            (None, None) => None,
-            _ => return Err(StartError::Conflict("give both --tls-cert-file and --tls-key-file, or neither".into())),
-        };
+        if let conflicts @ [_, ..] = &settings.conflicts()[..] {
+            return Err(StartError::Conflict(conflicts.join("; ")));
+        }
+        let tls_files = settings.tls_cert_file.as_ref().zip(settings.tls_key_file.as_ref());
+        let certificates = tls_files.map(|(chain, key)| Certificates::load(chain, key)).transpose()?;
+        let gate = Gate::new(&settings.hostname, &settings.directory, settings.trust.clone(), &Roots::default())?;
+        let account = settings.account.as_ref().map(|file| Account::open(file, &Roots::default())).transpose()?;
         let mut public = Listener::tcp("listen", settings.listen, &settings)?;
         public.tls = certificates.clone().map(Certificates::acceptor);
         let admin = Listener::tcp("admin-listen", settings.admin_listen, &settings)?;
         let state = State {
-            gate: Gate::new(&settings.hostname, &settings.directory, settings.trust.clone(), &Roots::default())?,
+            ledger: account.map(|account| Ledger::new(account, gate.trust.repos().clone())),
+            gate,
             verify_rate: AddressRate::new(settings.limits.verify_rate, settings.limits.verify_rate.saturating_mul(5)),
             admission: Admission::new(&settings),
             registry: Registry::new(&settings),
@@ -158,6 +171,9 @@ impl Relay {
     pub async fn run(self, shutdown: impl Future<Output = ()>) {
         let Self { state, public, admin, certificates } = self;
         let (callers, operators) = (Connections::default(), Connections::default());
+        for route in &state.settings.webrtc_route {
+            state.upgraded.spawn(routes::keep_dialled(state.clone(), route.clone()));
+        }
         let serve_and_drain = async {
             tokio::select! {
                 () = shutdown => {}
@@ -170,11 +186,15 @@ impl Relay {
             state.registry.close();
             state.upgraded.close();
             _ = tokio::time::timeout(LINK_CLOSE_DEADLINE, state.upgraded.wait()).await;
+            if let Some(ledger) = &state.ledger {
+                _ = tokio::time::timeout(LINK_CLOSE_DEADLINE, ledger.sweep()).await;
+            }
         };
         tokio::select! {
             () = serve_and_drain => {}
             never = admin.accept(&state, &operators, admin::answer) => match never {},
             Some(never) = OptionFuture::from(certificates.as_ref().map(|it| it.reload_on_change(&state.faults))) => match never {},
+            Some(never) = OptionFuture::from(state.ledger.as_ref().map(|it| it.keep_clean(&state.faults))) => match never {},
             never = state.faults.report_counts() => match never {},
         }
         operators.close(Duration::ZERO).await;

@@ -19,7 +19,7 @@ use crate::exchange::{ErrorName, Failure, Request, Response, headers, respond};
 use crate::link::Link;
 use crate::link::webrtc::{self, Pending, Port};
 
-const CONNECT_DEADLINE: Duration = Duration::from_secs(30);
+pub const CONNECT_DEADLINE: Duration = Duration::from_secs(30);
 
 pub struct Offers {
     pub port: Port,
@@ -38,6 +38,14 @@ impl Offers {
         Ok(Some(Self { port, pending, sessions: Mutex::default() }))
     }
 
+    /// One of the places for offers that have not connected yet.
+    pub fn take_place(&self) -> Result<OwnedSemaphorePermit, Failure> {
+        self.pending
+            .clone()
+            .try_acquire_owned()
+            .map_err(|_| ErrorName::RateLimited.because("too many WebRTC offers are pending"))
+    }
+
     pub fn of(relay: &State) -> Result<&Self, Failure> {
         relay.offers.as_ref().ok_or_else(|| ErrorName::NotFound.because("this relay runs without --webrtc-listen"))
     }
@@ -51,13 +59,12 @@ pub async fn accept(peer: &Peer, request: Request) -> Result<Response, Failure> 
     let origin = header_rules::public_origin(&head.headers, peer);
     let offer = buffer::read_unproven(relay, body).await?;
     let offer = webrtc::check_offer(&offer).map_err(|why| ErrorName::InvalidRequest.because(why))?;
-    let busy = |_| ErrorName::RateLimited.because("too many WebRTC offers are pending");
-    let place = offers.pending.clone().try_acquire_owned().map_err(busy)?;
+    let place = offers.take_place()?;
     let admitted = applicant.admit(relay).await?;
     let (answer, pending) = offers.port.answer(offer).await?;
 
     let (id, deleted) = (rand::random(), CancellationToken::new());
-    let url = origin.url_of(&admitted.key().label(), &relay.settings.hostname);
+    let url = origin.url_of(&admitted.label(), &relay.settings.hostname);
     offers.sessions.lock().insert(id, deleted.clone());
     let session = relay.clone();
     relay.upgraded.spawn(async move {
@@ -74,15 +81,16 @@ pub async fn accept(peer: &Peer, request: Request) -> Result<Response, Failure> 
     Ok(response.body(answer.into()).unwrap_or_default())
 }
 
-async fn serve(relay: &Arc<State>, admitted: Admitted, pending: Pending, place: OwnedSemaphorePermit) {
-    let host = relay.registry.find_or_add(admitted.key().label());
+/// `while_pending` is dropped once the host has connected, or has failed to.
+pub async fn serve(relay: &Arc<State>, admitted: Admitted, pending: Pending, while_pending: impl Send) {
+    let host = relay.registry.find_or_add(admitted.label());
     let connecting = relay.draining.run_until_cancelled(timeout(CONNECT_DEADLINE, pending.connected(&host.budgets)));
     let Some(Ok(Some((sender, mut driver)))) = connecting.await else {
         return relay
             .faults
             .log("OfferAbandoned", "a host's offer was answered, but it did not connect; is UDP blocked?");
     };
-    drop(place);
+    drop(while_pending);
     let mut connected = Connected::new(relay.clone(), host.register(admitted, Link::WebRtc(Box::new(sender))));
     connected.ended = Some(driver.run(&mut connected.registration.goodbye).await);
 }

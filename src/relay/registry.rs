@@ -148,6 +148,11 @@ impl Host {
         self.links.lock().serving().cloned()
     }
 
+    /// Makes requests wait as they would for a host that has just left.
+    pub fn expect_link(&self) {
+        self.links.lock().last_left = Some(Instant::now());
+    }
+
     pub fn has_connected(&self) -> bool {
         let links = self.links.lock();
         links.last_left.is_some() || !links.sessions.is_empty()

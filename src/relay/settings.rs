@@ -9,14 +9,14 @@ use std::time::Duration;
 use ipnet::IpNet;
 
 use crate::atproto::DirectorySettings;
-use crate::identity::DidKey;
+use crate::identity::{Did, DidKey};
 use crate::settings::{duration, duration_or_zero, hostname, size};
 
 /// How a [`Relay`](super::Relay) runs. Start from `Settings::default()`.
 #[derive(Debug, Clone, clap::Args)]
 #[non_exhaustive]
 pub struct Settings {
-    /// The relay's public name; hosts are reached at <label>.<hostname>
+    /// The relay's public name; hosts are reached at LABEL.NAME
     #[arg(long, value_name = "NAME", default_value = "localhost", value_parser = hostname)]
     pub hostname: String,
     /// Where callers and hosts connect
@@ -25,7 +25,7 @@ pub struct Settings {
     /// Where /metrics, /healthz and /readyz are served; keep it private
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9464", value_parser = listen_address)]
     pub admin_listen: SocketAddr,
-    /// Serve TLS with this PEM chain, for the hostname and *.<hostname>; it is reloaded when it changes
+    /// Serve TLS with this PEM chain, for the hostname and its wildcard; it is reloaded when it changes
     #[arg(long, value_name = "FILE")]
     pub tls_cert_file: Option<PathBuf>,
     /// The PEM private key of --tls-cert-file
@@ -37,12 +37,18 @@ pub struct Settings {
     /// The IP address, and the port if that differs too, at which hosts reach --webrtc-listen from outside a NAT
     #[arg(long, value_name = "ADDR")]
     pub webrtc_advertise: Option<super::Advertised>,
+    /// A login of the relay's own, from `keyrelay login`, for WebRTC listeners that signal through records
+    #[arg(long, value_name = "FILE")]
+    pub account: Option<PathBuf>,
+    /// Dial this repo's WebRTC listener, and serve it under the repo's label; #NAME picks its listen record
+    #[arg(long, value_name = "DID[#NAME]", value_delimiter = ',')]
+    pub webrtc_route: Vec<super::Route>,
     /// Proxies whose x-forwarded-* headers are believed, as addresses or CIDR blocks
     #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = network)]
     pub trusted_proxies: Vec<IpNet>,
-    /// Admit these keys [default: any key, unless there is an --operator]
-    #[arg(long, value_name = "DID", value_delimiter = ',', value_parser = |text: &str| text.trim().parse::<DidKey>())]
-    pub allowed_dids: Vec<DidKey>,
+    /// Admit these keys, and these repos as WebRTC listeners [default: any key, unless there is an --operator]
+    #[arg(long, value_name = "DID", value_delimiter = ',', value_parser = allowed_did)]
+    pub allowed_dids: Vec<Did>,
     /// Whose hosts are admitted besides.
     #[command(flatten)]
     pub trust: crate::trust::TrustSettings,
@@ -134,6 +140,26 @@ pub struct Limits {
     pub registration_burst: Option<NonZeroU32>,
 }
 
+impl Settings {
+    /// Every way in which the settings contradict each other.
+    pub(super) fn conflicts(&self) -> Vec<&'static str> {
+        let (has_routes, has_webrtc) = (!self.webrtc_route.is_empty(), self.webrtc_listen.is_some());
+        let rules = [
+            (
+                self.tls_cert_file.is_some() != self.tls_key_file.is_some(),
+                "give both --tls-cert-file and --tls-key-file, or neither",
+            ),
+            (
+                has_routes && self.account.is_none(),
+                "--webrtc-route needs --account, since offers are records in the relay's repo",
+            ),
+            (has_routes && !has_webrtc, "--webrtc-route needs --webrtc-listen"),
+            (self.webrtc_advertise.is_some() && !has_webrtc, "--webrtc-advertise needs --webrtc-listen"),
+        ];
+        rules.into_iter().filter_map(|(is_broken, rule)| is_broken.then_some(rule)).collect()
+    }
+}
+
 impl Default for Settings {
     fn default() -> Self {
         crate::settings::defaults()
@@ -147,6 +173,12 @@ fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
         _ => text.parse(),
     };
     address.map_err(|_| "write an address and a port, such as 127.0.0.1:8080 or [::]:8080")
+}
+
+fn allowed_did(text: &str) -> Result<Did, String> {
+    let did: Did = text.trim().parse().map_err(|error| format!("{error}"))?;
+    // A mistyped key would only show when its host is refused.
+    if did.is_key() { did.as_str().parse::<DidKey>().map(|_| did).map_err(|error| error.to_string()) } else { Ok(did) }
 }
 
 fn network(text: &str) -> Result<IpNet, &'static str> {

@@ -56,7 +56,7 @@ impl Assertion<'_> {
 impl Inquiry<'_> {
     /// The repo that owns `subject`, and when that ends.
     pub async fn authority_of(&mut self, subject: &Did) -> Result<(Did, Option<SystemTime>), Denial> {
-        if subject.method_and_id().0 == "key" {
+        if subject.is_key() {
             return refused("a did:key has no repo, and so no operator");
         }
         let Some(mirror) =
@@ -143,7 +143,7 @@ impl Inquiry<'_> {
         {
             return Ok(None);
         }
-        let listed = self.repos.any(authority, collection::KEYS, |record| assertion.is_claimed_by(record)).await;
+        let listed = self.repos.any(authority, collection::KEYS, |record| assertion.is_claimed_by(&record.value)).await;
         let listed = listed.map_err(|error| Denial::unreadable(format_args!("the claims of {authority}"), error))?;
         self.steps
             .push(format!("{} matching claim at another key in {authority}", if listed { "found a" } else { "no" }));

@@ -8,7 +8,7 @@ use crate::identity::{Did, DidKey};
 impl Inquiry<'_> {
     pub async fn check_binding(&mut self, repo: &Did, key: &DidKey) -> Result<(), Denial> {
         // A did:key is its own document, and has no records.
-        if repo.method_and_id().0 == "key" {
+        if repo.is_key() {
             return if repo.as_str() == key.as_str() {
                 Ok(())
             } else {

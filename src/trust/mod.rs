@@ -115,7 +115,7 @@ pub enum Denial {
 }
 
 impl Denial {
-    fn unreadable(what: impl std::fmt::Display, error: FetchError) -> Self {
+    pub(crate) fn unreadable(what: impl std::fmt::Display, error: FetchError) -> Self {
         let reason = format!("cannot read {}: {error}", excerpt(&what.to_string()));
         if matches!(error, FetchError::Refused(_)) { Self::Refused(reason) } else { Self::Unavailable(reason) }
     }

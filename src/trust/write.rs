@@ -250,7 +250,7 @@ impl Writer {
     fn other_party<'a>(&self, did: &'a Did) -> Result<&'a Did, WriteError> {
         if did == self.account.did() {
             invalid(format!("{did} is the account that is signed in; name the other party"))
-        } else if did.method_and_id().0 == "key" {
+        } else if did.is_key() {
             invalid("a did:key has no repo; bind the key to a repo, and name that")
         } else {
             Ok(did)

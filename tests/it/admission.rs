@@ -31,7 +31,7 @@ async fn what_is_read_before_the_key_is_proven_is_bounded() -> Result<()> {
 
     let mut registration = registration(relay.address, &key).await?;
     assert!(refusal(&relay, &link_query(&key, &registration, &[("pad", &"x".repeat(16 << 10))])).await.contains("413"));
-    assert!(refusal(&relay, &link_query(&key, &registration, &[("audience", "nonsense")])).await.contains("audience"));
+    assert!(refusal(&relay, &link_query(&key, &registration, &[("audience", "nonsense")])).await.contains("400"));
     registration["signatures"] = vec![registration["signatures"][0].clone(); 9].into();
     assert!(refusal(&relay, &link_query(&key, &registration, &[])).await.contains("more than 8 signatures"));
     Ok(())

@@ -115,7 +115,7 @@ async fn a_host_waits_for_a_relay_that_is_not_up_and_returns_after_its_restart()
 
 #[tokio::test]
 async fn a_host_stops_at_a_refusal_that_retrying_cannot_mend() -> Result<()> {
-    let relay = TestRelay::with(|it| it.allowed_dids = vec![new_key().did_key().clone()]).await?;
+    let relay = TestRelay::with(|it| it.allowed_dids = vec![new_key().did_key().into()]).await?;
     let (short_nonces, _links) = gateless_relay(36).await?;
     for (url, cause) in [
         (relay.url(), "allowlist"),

@@ -16,6 +16,7 @@ mod limits;
 mod operators;
 mod pds;
 mod real_pds;
+mod records;
 mod sign_in;
 mod stand_in;
 mod streams;

@@ -112,6 +112,13 @@ impl Pds {
         Ok(json_of(&testkit::http::send(self.address, request).await?)["value"].take())
     }
 
+    /// How many records a repo has in a collection.
+    pub async fn count(&self, user: &User, collection: &str) -> Result<usize> {
+        let target = format!("/xrpc/com.atproto.repo.listRecords?repo={}&collection={collection}", user.did);
+        let request = http::Request::get(target).header("host", "localhost").body("".into())?;
+        Ok(succeeded(&testkit::http::send(self.address, request).await?)?["records"].as_array().map_or(0, Vec::len))
+    }
+
     /// Adds a DID whose market service is at `endpoint`.
     pub fn publish_service(&self, did: &str, endpoint: &str) {
         let service = json!({"id": "#pdr_temp_market", "type": "PDRTempMarket", "serviceEndpoint": endpoint});

@@ -23,7 +23,7 @@ use webrtc::data_channel::DataChannelEvent;
 use super::peer::Channel;
 use crate::exchange::{Budget, Charge, Socket};
 
-const MAX_MESSAGE_LEN: usize = 16 * 1024;
+pub const MAX_MESSAGE_LEN: usize = 16 * 1024;
 const RESET_ABOVE: usize = 16 << 20;
 /// What a sender may have outstanding, with signals. Its reader returns credit in quarters.
 const WINDOW: usize = 1 << 20;

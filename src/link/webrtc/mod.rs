@@ -4,12 +4,13 @@ mod channel;
 mod host_end;
 mod peer;
 mod port;
+pub mod records;
 mod relay_end;
 mod sdp;
 
 pub use host_end::{HostEnd, Offer};
 pub use port::{Advertised, Port};
-pub use relay_end::{Pending, Sender};
+pub use relay_end::{Driver, Pending, Sender};
 pub use sdp::check_offer;
 
 pub const PATH: &str = "/link/webrtc";

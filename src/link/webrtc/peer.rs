@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rtc::peer_connection::configuration::setting_engine::SctpMaxMessageSize;
 use tokio::sync::{Notify, mpsc};
 use tokio_util::sync::CancellationToken;
 use webrtc::data_channel::{DataChannel, RTCDataChannelInit};
@@ -37,6 +38,8 @@ pub fn runtime() -> Arc<dyn Runtime> {
 pub enum Setup {
     /// Only answers checks, on a shared port.
     Lite(Arc<dyn UDPMux>),
+    /// Sends checks too, on a shared port.
+    Shared(Arc<dyn UDPMux>),
     /// Sends checks, from sockets of its own at these addresses.
     Full(Vec<SocketAddr>),
 }
@@ -86,6 +89,8 @@ impl Peer {
             .with_multicast_dns_mode(rtc::ice::mdns::MulticastDnsMode::Disabled)
             .with_include_loopback_candidate(true)
             .with_ice_timeouts(Some(DISCONNECTED_AFTER), Some(FAILED_AFTER), Some(KEEPALIVE_EVERY))
+            // The library keeps a buffer of this size for each peer.
+            .with_sctp_max_message_size(SctpMaxMessageSize::Bounded(super::channel::MAX_MESSAGE_LEN as u32))
             .with_sctp_max_inbound_streams(MAX_CHANNELS)
             .with_sctp_rto(MIN_RETRANSMIT_AFTER, MIN_RETRANSMIT_AFTER, MAX_RETRANSMIT_AFTER)
             .with_sctp_rack_tlp(true)
@@ -97,7 +102,7 @@ impl Peer {
             .with_data_channel_send_buffer_limit(SEND_BUFFER_LEN)
             .with_handler(Arc::new(Events { opened: sender, ended: ended.clone(), gathered: gathered.clone() }));
         let builder = match setup {
-            Setup::Lite(mux) => builder.with_udp_mux(mux),
+            Setup::Lite(mux) | Setup::Shared(mux) => builder.with_udp_mux(mux),
             Setup::Full(addresses) => builder.with_udp_addrs(addresses),
         };
         Ok(Self { connection: Arc::new(Box::pin(builder.build()).await?), opened, ended, gathered })

@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use webrtc::peer_connection::transport::udp_mux::{UDPMux, UDPMuxDefault};
 
-use super::peer::{Peer, Setup, runtime};
+use super::peer::{Peer, Setup, create_channel, runtime};
+use super::relay_end::{DIALLED_LABEL, Dialling};
 use super::{Pending, sdp};
 use crate::exchange::{ErrorName, Failure};
 use crate::text::excerpt;
@@ -58,10 +59,18 @@ impl Port {
             ErrorName::InvalidRequest.because(format!("the offer cannot be used: {}", excerpt(&error.to_string())))
         };
         let (answer, peer) = answering.await.map_err(unusable)?;
-        Ok((
-            self.advertised.iter().fold(answer, |answer, &advertised| sdp::advertise(&answer, advertised)),
-            Pending(peer),
-        ))
+        Ok((self.advertise(answer), Pending(peer)))
+    }
+
+    /// Makes an offer to a listener.
+    pub async fn offer(&self) -> webrtc::error::Result<(String, Dialling)> {
+        let mut peer = Peer::new(Setup::Shared(self.mux.clone())).await?;
+        let first = create_channel(&*peer.connection, DIALLED_LABEL, "").await?;
+        Ok((self.advertise(peer.offer().await?), Dialling { peer, first }))
+    }
+
+    fn advertise(&self, description: String) -> String {
+        self.advertised.iter().fold(description, |description, &advertised| sdp::advertise(&description, advertised))
     }
 }
 

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use futures_util::future::OptionFuture;
 use http::HeaderValue;
 use http::header::{CONNECTION, UPGRADE};
 use tokio::sync::oneshot;
@@ -14,12 +15,14 @@ use webrtc::peer_connection::PeerConnection;
 
 use super::channel::{self, Channels};
 use super::peer::{Channel, Peer, create_channel};
-use super::{CONTROL, DRAIN, SIGNALS};
+use super::records::sealed::DialFailure;
+use super::{CONTROL, DRAIN, SIGNALS, sdp};
 use crate::exchange::websocket::BRIEF_CLOSE;
 use crate::exchange::{ErrorName, Http1Client, Request, Response, Socket};
 use crate::link::{Budgets, Ended, Goodbye, SendError, link_lost};
 
 const LABEL: &str = "xrpc";
+pub const DIALLED_LABEL: &str = "market";
 const OPEN_DEADLINE: Duration = Duration::from_secs(8);
 const MAX_IDLE_CHANNELS: usize = 128;
 /// Listeners close an idle channel after two minutes.
@@ -43,25 +46,55 @@ impl Pending {
             refuse(channel);
         };
         let has_signals = control.protocol().await.is_ok_and(|protocol| protocol == SIGNALS);
-        let channels = Channels::new(has_signals, budgets.responses.clone(), ended);
-        let (connection, for_client, closing) =
-            (self.0.connection.clone(), channels.clone(), self.0.ended.child_token());
-        let client = Http1Client::new(
-            move || open(connection.clone(), for_client.clone()).boxed(),
-            MAX_IDLE_CHANNELS,
-            IDLE_TIMEOUT,
-        );
-        let sender = Sender { client, channels, closing: closing.clone(), first_answer: OnceLock::new() };
-        Some((sender, Driver { peer: self.0, control, closing }))
+        Some(start(self.0, Some(control), has_signals, budgets))
     }
+}
+
+/// A listener to which the relay has made an offer.
+pub struct Dialling {
+    pub(super) peer: Peer,
+    pub(super) first: Channel,
+}
+
+impl Dialling {
+    pub async fn connect(
+        self,
+        answer: &str,
+        allow_private: bool,
+        budgets: &Budgets,
+    ) -> Result<(Sender, Driver), DialFailure> {
+        let answer = sdp::check_answer(answer, allow_private).map_err(DialFailure::BadAnswer)?;
+        self.peer.accept_answer(answer).await.map_err(|_| DialFailure::BadAnswer("is SDP that cannot be used"))?;
+        if self.peer.ended.run_until_cancelled(channel::opens(&self.first)).await != Some(true) {
+            return Err(DialFailure::NotConnected);
+        }
+        refuse(self.first);
+        Ok(start(self.peer, None, false, budgets))
+    }
+}
+
+/// A link that the relay has dialled has no `control`, and lasts as long as its peer connection.
+fn start(peer: Peer, control: Option<Channel>, has_signals: bool, budgets: &Budgets) -> (Sender, Driver) {
+    let label = if control.is_some() { LABEL } else { DIALLED_LABEL };
+    let channels = Channels::new(has_signals, budgets.responses.clone(), &peer.ended);
+    let (connection, for_client, closing) = (peer.connection.clone(), channels.clone(), peer.ended.child_token());
+    let client = Http1Client::new(
+        move || open(connection.clone(), label, for_client.clone()).boxed(),
+        MAX_IDLE_CHANNELS,
+        IDLE_TIMEOUT,
+    );
+    (
+        Sender { client, channels, closing: closing.clone(), first_answer: OnceLock::new() },
+        Driver { peer, control, closing },
+    )
 }
 
 fn refuse(channel: Channel) {
     tokio::spawn(async move { channel::close(&channel).await });
 }
 
-async fn open(connection: Arc<dyn PeerConnection>, channels: Arc<Channels>) -> io::Result<Socket> {
-    let channel = create_channel(&*connection, LABEL, "").await.map_err(io::Error::other)?;
+async fn open(connection: Arc<dyn PeerConnection>, label: &str, channels: Arc<Channels>) -> io::Result<Socket> {
+    let channel = create_channel(&*connection, label, "").await.map_err(io::Error::other)?;
     // In a task of its own, so that the channel is closed even if the caller leaves meanwhile.
     let opening = tokio::spawn(async move {
         match channels.ended.run_until_cancelled(timeout(OPEN_DEADLINE, channel::opens(&channel))).await {
@@ -132,7 +165,7 @@ impl Sender {
 
 pub struct Driver {
     peer: Peer,
-    control: Channel,
+    control: Option<Channel>,
     closing: CancellationToken,
 }
 
@@ -151,14 +184,14 @@ impl Driver {
         };
         let ended = tokio::select! {
             told = goodbye => Ended::Here(told.unwrap_or(Goodbye::SHUTDOWN)),
-            () = channel::closed(control, on_signal) => Ended::Broken("the control channel closed".into()),
+            Some(()) = OptionFuture::from(control.as_ref().map(|control| channel::closed(control, on_signal))) => Ended::Broken("the control channel closed".into()),
             _ = ended.run_until_cancelled(refuse_channels) => Ended::Broken("the peer connection ended".into()),
         };
-        if let Ended::Here(goodbye) = &ended {
+        if let (Ended::Here(goodbye), Some(control)) = (&ended, &self.control) {
             self.closing.cancel();
             _ = timeout(BRIEF_CLOSE, async {
-                _ = self.control.send_text(goodbye.reason).await;
-                channel::close(&self.control).await;
+                _ = control.send_text(goodbye.reason).await;
+                channel::close(control).await;
             })
             .await;
         }

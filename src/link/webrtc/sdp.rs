@@ -1,26 +1,42 @@
-//! What the relay takes from an offer, and what it puts in an answer.
+//! What the relay takes from a peer's description, and what it puts in its own.
 
 use std::net::{IpAddr, SocketAddr};
 
 use super::Advertised;
+use crate::atproto::is_public;
+
+const MAX_CANDIDATES: usize = 16;
 
 /// The offer without its candidates, or what is wrong with it. The relay learns a host's address from the host's own
 /// checks, so nothing in an offer can aim it anywhere.
 pub fn check_offer(offer: &[u8]) -> Result<String, &'static str> {
-    let offer =
-        str::from_utf8(offer).ok().filter(|text| text.starts_with("v=0")).ok_or("the body is not an SDP offer")?;
-    match offer.lines().filter(|line| line.starts_with("m=")).collect::<Vec<_>>()[..] {
-        [only] if only.starts_with("m=application ") => {}
-        [] => return Err("the offer has no data channel section"),
-        _ => return Err("the offer must have one data channel section, and no media"),
-    }
+    let offer = str::from_utf8(offer).unwrap_or_default();
+    check_sections(offer)?;
     if offer.lines().any(|line| line.trim_end() == "a=ice-lite") {
         return Err("the relay is ICE-lite, so the host cannot be");
     }
     Ok(rewrite_candidates(offer, |_, _| None))
 }
 
-/// The answer with the address at which hosts reach the relay from outside.
+/// A listener's answer with only the candidates that the relay may send checks to.
+pub fn check_answer(answer: &str, allow_private: bool) -> Result<String, &'static str> {
+    check_sections(answer).map_err(|_| "is not SDP with one data channel section")?;
+    let mut room = 0..MAX_CANDIDATES;
+    Ok(rewrite_candidates(answer, |address, port| {
+        ((allow_private || is_public(address)) && room.next().is_some()).then(|| SocketAddr::new(address, port))
+    }))
+}
+
+fn check_sections(sdp: &str) -> Result<(), &'static str> {
+    match sdp.lines().filter(|line| line.trim_start().starts_with("m=")).collect::<Vec<_>>()[..] {
+        _ if !sdp.starts_with("v=0") => Err("the body is not an SDP offer"),
+        [only] if only.starts_with("m=application ") => Ok(()),
+        [] => Err("the offer has no data channel section"),
+        _ => Err("the offer must have one data channel section, and no media"),
+    }
+}
+
+/// A description with the address at which hosts reach the relay from outside.
 pub fn advertise(answer: &str, advertised: Advertised) -> String {
     let mut is_first = true;
     rewrite_candidates(answer, |_, port| {
@@ -39,9 +55,25 @@ fn rewrite_candidates(sdp: &str, mut rewrite: impl FnMut(IpAddr, u16) -> Option<
         let new = rewrite(fields.get(4)?.parse().ok()?, fields.get(5)?.parse().ok()?)?;
         Some(format!("{} {} {} {}\r\n", fields[..4].join(" "), new.ip(), new.port(), fields[6..].join(" ")))
     };
-    sdp.lines()
+    sdp.split(['\r', '\n'])
         .map(str::trim)
         .filter(|line| !line.is_empty() && *line != "a=end-of-candidates")
         .filter_map(line_after)
         .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_public_candidates_are_kept_unless_others_are_allowed() {
+        let candidates = ["9.9.9.9", "127.0.0.1", "10.0.0.1", "fe80::1", "name.local"]
+            .map(|it| format!("a=candidate:1 1 udp 1 {it} 9 typ host\r\n"));
+        let answer = format!("v=0\r\nm=application 9\r\n{}", candidates.concat());
+        for (allow_private, kept) in [(false, 1), (true, 4)] {
+            assert_eq!(
+                super::check_answer(&answer, allow_private).unwrap(),
+                format!("v=0\r\nm=application 9\r\n{}", candidates[..kept].concat())
+            );
+        }
+    }
 }

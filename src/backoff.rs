@@ -8,14 +8,25 @@ const LAST_CEILING: Duration = Duration::from_secs(6);
 /// A link that ends sooner counts as one more failure.
 const STABLE: Duration = Duration::from_secs(10);
 
-#[derive(Default)]
 pub struct Backoff {
     failures: u32,
+    ceilings: (Duration, Duration),
+}
+
+impl Default for Backoff {
+    fn default() -> Self {
+        Self::between((FIRST_CEILING, LAST_CEILING))
+    }
 }
 
 impl Backoff {
+    /// Pauses whose ceiling doubles from the first to the last.
+    pub fn between(ceilings: (Duration, Duration)) -> Self {
+        Self { failures: 0, ceilings }
+    }
+
     pub fn next_pause(&mut self) -> Duration {
-        let ceiling = FIRST_CEILING.saturating_mul(2u32.saturating_pow(self.failures)).min(LAST_CEILING);
+        let ceiling = self.ceilings.0.saturating_mul(2u32.saturating_pow(self.failures)).min(self.ceilings.1);
         self.failures = self.failures.saturating_add(1);
         Duration::from_millis(rand::random_range(0..=ceiling.as_millis() as u64))
     }

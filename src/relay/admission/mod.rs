@@ -1,0 +1,223 @@
+//! Who gets a name: one policy for every kind of link, whatever proves the host.
+
+mod applicant;
+
+use std::collections::HashSet;
+use std::net::{IpAddr, Ipv4Addr};
+
+use http::request::Parts;
+
+pub use applicant::{Applicant, issue_nonce};
+
+use super::membership::Membership;
+use super::nonce::Nonces;
+use super::rate::AddressRate;
+use super::spent::{SpendError, Spent};
+use super::{Settings, State};
+use crate::exchange::{ErrorName, Failure, headers};
+use crate::gate::Unverified;
+use crate::identity::{Did, DidKey, Label, Token, unix_time};
+use crate::text::{excerpt, size};
+
+const MAX_AUDIENCES: usize = 16;
+const DEFAULT_BURST_SECONDS: u32 = 20;
+
+pub struct Admission {
+    /// The `aud` of tokens for the relay.
+    audience: String,
+    allowed: HashSet<Did>,
+    nonces: Nonces,
+    spent_tokens: Spent,
+    // A registration takes one request of each kind.
+    nonce_rate: AddressRate,
+    link_rate: AddressRate,
+}
+
+impl Admission {
+    pub fn new(settings: &Settings) -> Self {
+        let rate = settings.limits.registration_rate;
+        let burst = settings.limits.registration_burst.map_or(rate.saturating_mul(DEFAULT_BURST_SECONDS), u32::from);
+        Self {
+            audience: format!("did:web:{}", settings.hostname),
+            allowed: settings.allowed_dids.iter().cloned().collect(),
+            nonces: Nonces::new(settings.timeouts.nonce_ttl),
+            spent_tokens: Spent::default(),
+            nonce_rate: AddressRate::new(rate, burst),
+            link_rate: AddressRate::new(rate, burst),
+        }
+    }
+}
+
+/// A host that has been proven and has passed policy. Only this module makes one.
+pub struct Admitted {
+    did: Did,
+    pub audiences: Box<[Did]>,
+    pub requires_attestation: bool,
+    pub address: IpAddr,
+    /// Present if an operator stands behind the host.
+    pub membership: Option<Box<Membership>>,
+}
+
+impl Admitted {
+    pub fn did(&self) -> &Did {
+        &self.did
+    }
+
+    pub fn label(&self) -> Label {
+        Label::of(self.did.as_str())
+    }
+}
+
+/// The parameters of a request for a link.
+#[derive(Default)]
+struct Query {
+    registration: String,
+    did: String,
+    service_auth: Option<String>,
+    audiences: Vec<Did>,
+    repo: Option<Did>,
+    requires_attestation: bool,
+}
+
+impl Query {
+    fn parse(relay: &State, uri: &http::Uri) -> Result<Self, Failure> {
+        let (text, max_len) = (uri.query().unwrap_or_default(), relay.settings.limits.max_registration);
+        if text.len() > max_len {
+            return Err(ErrorName::PayloadTooLarge.because(format!("the registration is over {}", size(max_len))));
+        }
+        let mut query = Self::default();
+        for (name, value) in url::form_urlencoded::parse(text.as_bytes()) {
+            let did = || {
+                Did::without_fragment(&value)
+                    .map_err(|why| ErrorName::InvalidRequest.because(format!("{name} is {why}")))
+            };
+            match &*name {
+                "audience" if query.audiences.len() == MAX_AUDIENCES => {
+                    return Err(ErrorName::InvalidRequest.because("a host may declare at most 16 audiences"));
+                }
+                "audience" => query.audiences.push(did()?),
+                "repo" => query.repo = Some(did()?),
+                "require_attestation" => query.requires_attestation = value != "false",
+                "registration" => query.registration = value.into(),
+                "did" => query.did = value.into(),
+                "service_auth" => query.service_auth = Some(value.into()),
+                _ => {}
+            }
+        }
+        Ok(query)
+    }
+
+    fn admitted(mut self, did: Did, address: IpAddr, membership: Option<Box<Membership>>) -> Admitted {
+        // Declaring an audience is how a host asks for verified callbacks only. A repo is always its own.
+        if !did.is_key() || (self.requires_attestation && self.audiences.is_empty()) {
+            self.audiences.push(did.clone());
+        }
+        Admitted {
+            did,
+            audiences: self.audiences.into(),
+            requires_attestation: self.requires_attestation,
+            address,
+            membership,
+        }
+    }
+}
+
+/// Admits the repo that has issued a request's token, under that repo's own label.
+pub async fn admit_repo(relay: &State, address: IpAddr, request: &Parts, method: &str) -> Result<Admitted, Failure> {
+    check_link_rate(relay, address)?;
+    let query = Query::parse(relay, &request.uri)?;
+    let token = authenticate(relay, headers::bearer_token(&request.headers)?, method).await?;
+    if Label::of_repo(token.issuer.as_str()).is_none() {
+        return Err(
+            ErrorName::InvalidRequest.because("the token's issuer must be a did:plc, or a did:web with no port")
+        );
+    }
+    let membership = check_policy(relay, &token.issuer, Some((&token.issuer, None))).await?;
+    // Each use makes the relay write a record.
+    SeenToken::from(&token).spend(relay)?;
+    Ok(query.admitted(token.issuer, address, membership))
+}
+
+/// Admits a listener that the operator has named, and that its own records will prove.
+pub async fn admit_route(relay: &State, repo: &Did) -> Result<Admitted, Failure> {
+    let membership = check_policy(relay, repo, Some((repo, None))).await?;
+    Ok(Query::default().admitted(repo.clone(), Ipv4Addr::UNSPECIFIED.into(), membership))
+}
+
+/// Applies the allowlist to `did`, and else asks whether an operator owns the repo that `vouches` for it: by binding a
+/// key, or directly.
+async fn check_policy(
+    relay: &State,
+    did: &Did,
+    vouches: Option<(&Did, Option<&DidKey>)>,
+) -> Result<Option<Box<Membership>>, Failure> {
+    let (allowed, has_operators) = (&relay.admission.allowed, !relay.settings.trust.operator.is_empty());
+    if allowed.contains(did) || (allowed.is_empty() && !has_operators) {
+        return Ok(None);
+    }
+    let (repo, key) = match vouches {
+        _ if !has_operators => {
+            return Err(ErrorName::Forbidden.because(format!("DID not in allowlist: {}", excerpt(did.as_str()))));
+        }
+        None => {
+            return Err(ErrorName::Forbidden.because("DID not in allowlist, and the host names no repo; give --repo"));
+        }
+        Some(vouches) => vouches,
+    };
+    let standing = Box::pin(relay.gate.trust.standing(repo, key)).await?;
+    Ok(Some(Box::new(Membership { repo: repo.clone(), bound_key: key.cloned(), standing })))
+}
+
+/// What is kept of a token that has verified.
+struct SeenToken {
+    issuer: Did,
+    fingerprint: [u8; 24],
+    expiry: u64,
+}
+
+impl From<&Token<'_>> for SeenToken {
+    fn from(token: &Token<'_>) -> Self {
+        Self { issuer: token.issuer.clone(), fingerprint: token.fingerprint(), expiry: token.good_until as u64 }
+    }
+}
+
+impl SeenToken {
+    fn spend(&self, relay: &State) -> Result<(), Failure> {
+        let spent = relay.admission.spent_tokens.spend(self.fingerprint, self.expiry, || unix_time() as u64);
+        spent.map_err(|error| not_spent(error, "the repo's token has been used or has expired"))
+    }
+}
+
+fn not_spent(error: SpendError, why: &str) -> Failure {
+    match error {
+        SpendError::SpentOrExpired => refuse(why),
+        SpendError::Overloaded => ErrorName::RateLimited.because("too many registrations are under way"),
+    }
+}
+
+fn refuse(why: &str) -> Failure {
+    ErrorName::AuthenticationRequired.because(format!("registration rejected: {why}"))
+}
+
+pub fn check_link_rate(relay: &State, address: IpAddr) -> Result<(), Failure> {
+    check_rate(&relay.admission.link_rate, address)
+}
+
+fn check_rate(rate: &AddressRate, address: IpAddr) -> Result<(), Failure> {
+    let why = "this address is over the limit on registrations a second";
+    if rate.allows(address) { Ok(()) } else { Err(ErrorName::RateLimited.because(why)) }
+}
+
+/// Checks a token that is addressed to the relay. Anyone may be its issuer.
+async fn authenticate<'t>(relay: &State, token: &'t str, method: &str) -> Result<Token<'t>, Failure> {
+    let token = Token::parse(token, method, unix_time()).map_err(Unverified::from)?;
+    let expected = &relay.admission.audience;
+    if !token.audiences.iter().any(|audience| audience.split('#').next() == Some(expected)) {
+        let given = excerpt(&token.audiences.join(" "));
+        return Err(
+            ErrorName::AuthenticationRequired.because(format!("the token's aud must be {expected}, not {given}"))
+        );
+    }
+    relay.gate.verifier.verify(&token).await?;
+    Ok(token)
+}
