@@ -1,16 +1,30 @@
 // Gives a page a public URL on a keyrelay, and keeps it there.
 
-import { HttpError, discard, nextEvent } from "./http1.js";
+import { HttpError, discard } from "./http1.js";
 import { openJsonLink } from "./json-link.js";
-import { RefusedError, parseRelay, register } from "./register.js";
+import {
+  OPEN_DEADLINE_MS,
+  RefusedError,
+  keepTrying,
+  parseRelay,
+  pause,
+  register,
+} from "./register.js";
 import { openWebrtcLink } from "./webrtc-link.js";
 
+export { openEvents } from "./events.js";
 export { loadKey, temporaryKey } from "./key.js";
 export { RefusedError };
 
 /** @import { Incoming } from "./http1.js" */
 /** @import { Link } from "./register.js" */
 /** @typedef {import("./key.js").Key} Key */
+/** @typedef {import("./events.js").Events} Events */
+/** @typedef {import("./events.js").EventsOptions} EventsOptions */
+/** @typedef {import("./events.js").EventsStatus} EventsStatus */
+/** @typedef {import("./events.js").Notice} Notice */
+/** @typedef {import("./events.js").Subscription} Subscription */
+/** @typedef {import("./events.js").Watch} Watch */
 /** @typedef {(request: Request) => Response | Promise<Response>} Handler */
 
 /**
@@ -45,11 +59,6 @@ export { RefusedError };
  * @property {Promise<void>} closed Resolves after `close`; rejects on a final refusal.
  */
 
-const FIRST_BACKOFF_MS = 250;
-/** Within the 8 s for which a relay holds requests for a host that has left. */
-const MAX_BACKOFF_MS = 6000;
-const STABLE_MS = 10_000;
-const OPEN_DEADLINE_MS = 15_000;
 const WEBRTC_TRIAL_MS = 4000;
 /** It takes some 10 s just to find out that a WebRTC link is dead. */
 const BRIEF_WEBRTC_MS = 30_000;
@@ -97,24 +106,14 @@ export function listen(options) {
  * @param {AbortSignal} signal
  * @returns {Promise<never>}
  */
-async function stayOnline(dialer, report, signal) {
-  report({ state: "connecting" });
-  for (let ceilingMs = FIRST_BACKOFF_MS; ; ceilingMs = Math.min(2 * ceilingMs, MAX_BACKOFF_MS)) {
-    let onlineSince = Infinity;
-    const error = await dialer
-      .holdLink(({ transport, url }, fallback) => {
-        onlineSince = Math.min(onlineSince, performance.now());
-        report({ state: "online", transport, url, fallback });
-      })
-      .catch((/** @type {Error} */ error) => error);
-    signal.throwIfAborted();
-    if (error instanceof RefusedError) throw error;
-    if (performance.now() - onlineSince >= STABLE_MS) ceilingMs = FIRST_BACKOFF_MS;
-    // Full jitter, so that the hosts of a restarted relay do not all come back at once.
-    const delayMs = Math.random() * ceilingMs;
-    report({ state: "reconnecting", error, delayMs });
-    await pause(delayMs, signal);
-  }
+function stayOnline(dialer, report, signal) {
+  /** @param {() => void} onOpen */
+  const hold = (onOpen) =>
+    dialer.holdLink(({ transport, url }, fallback) => {
+      onOpen();
+      report({ state: "online", transport, url, fallback });
+    });
+  return keepTrying(hold, report, signal);
 }
 
 /** Chooses between the links, and remembers how WebRTC has fared. */
@@ -274,13 +273,4 @@ function aborted(signal) {
     if (signal.aborted) resolve();
     else signal.addEventListener("abort", () => resolve());
   });
-}
-
-/**
- * @param {number} ms
- * @param {AbortSignal} signal
- */
-async function pause(ms, signal) {
-  await nextEvent(signal, "abort", signal, Math.max(ms, 1)).catch(() => {});
-  signal.throwIfAborted();
 }

@@ -11,7 +11,7 @@ import {
   discard,
   replyHeaders,
 } from "./http1.js";
-import { SUBSCRIBE_METHOD, parseJson, refusal } from "./register.js";
+import { HEARTBEAT_MS, SUBSCRIBE_METHOD, openSocket, parseJson, refusal } from "./register.js";
 
 /** @import { Answer } from "./http1.js" */
 /** @import { Link, Relay } from "./register.js" */
@@ -21,7 +21,6 @@ import { SUBSCRIBE_METHOD, parseJson, refusal } from "./register.js";
 const KEEPALIVE_PATH = "/xrpc/com.publicdomainrelay.temp.keepalive.ping";
 const POLICY_VIOLATION = 1008;
 const UNSUPPORTED_DATA = 1003;
-const HEARTBEAT_MS = 15_000;
 /** The link has no frame that cancels a request, so each has a deadline. */
 const EXCHANGE_MS = 60_000;
 /** Covers requests that the relay sent just before it changed links. */
@@ -48,9 +47,7 @@ const strictDecoder = new TextDecoder("utf-8", { fatal: true, ignoreBOM: true })
 export function openJsonLink({ relay, query, answer, deadlineMs, signal }) {
   return new Promise((resolve, reject) => {
     signal.throwIfAborted();
-    const address = new URL(`/xrpc/${SUBSCRIBE_METHOD}?${query}`, relay.url);
-    address.protocol = address.protocol.replace("http", "ws");
-    const socket = new WebSocket(address);
+    const socket = openSocket(relay, `/xrpc/${SUBSCRIBE_METHOD}?${query}`);
     const life = new AbortController();
     const ended = life.signal;
     /** @param {string} why */

@@ -1,5 +1,6 @@
-// Proving a key to a relay, which is the same for every kind of link.
+// Proving a key to a relay and coming back to it, which is the same for every kind of connection.
 
+import { nextEvent } from "./http1.js";
 import { NONCE_BYTES, base64 } from "./key.js";
 
 /** @import { Key } from "./key.js" */
@@ -8,6 +9,7 @@ import { NONCE_BYTES, base64 } from "./key.js";
  * @typedef {object} Relay
  * @property {URL} url Where it is dialled.
  * @property {string} hostname What it calls itself.
+ * @property {string} did Whom its tokens are addressed to.
  */
 
 /**
@@ -22,6 +24,12 @@ import { NONCE_BYTES, base64 } from "./key.js";
 const NONCE_METHOD = "com.fedproxy.temp.xrpc.getRegistrationNonce";
 export const SUBSCRIBE_METHOD = "com.fedproxy.temp.xrpc.subscribe";
 
+export const OPEN_DEADLINE_MS = 15_000;
+export const HEARTBEAT_MS = 15_000;
+const FIRST_BACKOFF_MS = 250;
+/** Within the 8 s for which a relay holds requests for a host that has left. */
+const MAX_BACKOFF_MS = 6000;
+const STABLE_MS = 10_000;
 const DEADLINE_MS = 15_000;
 const MAX_REPLY_BYTES = 64 * 1024;
 
@@ -39,7 +47,9 @@ export class RefusedError extends Error {
  */
 export function refusal(reason) {
   const message = `the relay refused: ${reason}`;
-  return /expired|clock|too many/.test(reason) ? new Error(message) : new RefusedError(message);
+  return /expired|clock|too many|try again/.test(reason)
+    ? new Error(message)
+    : new RefusedError(message);
 }
 
 /**
@@ -55,7 +65,53 @@ export function parseRelay(address, hostname) {
   }
   const isLoopback = /^(127(\.\d+){3}|\[::1\])$/.test(url.hostname);
   hostname ??= isLoopback ? "localhost" : url.hostname.replace(/\.$/, "");
-  return { url, hostname: hostname.toLowerCase() };
+  hostname = hostname.toLowerCase();
+  return { url, hostname, did: `did:web:${hostname}` };
+}
+
+/**
+ * @param {Relay} relay
+ * @param {string} target A path and query.
+ */
+export function openSocket(relay, target) {
+  const address = new URL(target, relay.url);
+  address.protocol = address.protocol.replace("http", "ws");
+  return new WebSocket(address);
+}
+
+/** @typedef {{ state: "connecting" } | { state: "reconnecting", error: Error, delayMs: number }} Offline */
+
+/**
+ * Connects again and again, with back-off, until the signal aborts or a refusal is final.
+ *
+ * @param {(onOpen: () => void) => Promise<never>} hold Rejects with why its connection ended.
+ * @param {(status: Offline) => void} report
+ * @param {AbortSignal} signal
+ * @returns {Promise<never>}
+ */
+export async function keepTrying(hold, report, signal) {
+  report({ state: "connecting" });
+  for (let ceilingMs = FIRST_BACKOFF_MS; ; ceilingMs = Math.min(2 * ceilingMs, MAX_BACKOFF_MS)) {
+    let onlineSince = Infinity;
+    const onOpen = () => (onlineSince = Math.min(onlineSince, performance.now()));
+    const error = await hold(onOpen).catch((/** @type {Error} */ error) => error);
+    signal.throwIfAborted();
+    if (error instanceof RefusedError) throw error;
+    if (performance.now() - onlineSince >= STABLE_MS) ceilingMs = FIRST_BACKOFF_MS;
+    // Full jitter, so that the hosts of a restarted relay do not all come back at once.
+    const delayMs = Math.random() * ceilingMs;
+    report({ state: "reconnecting", error, delayMs });
+    await pause(delayMs, signal);
+  }
+}
+
+/**
+ * @param {number} ms
+ * @param {AbortSignal} signal
+ */
+export async function pause(ms, signal) {
+  await nextEvent(signal, "abort", signal, Math.max(ms, 1)).catch(() => {});
+  signal.throwIfAborted();
 }
 
 /**
@@ -68,10 +124,9 @@ export function parseRelay(address, hostname) {
  * @returns {Promise<URLSearchParams>} The query that opens one link.
  */
 export async function register(relay, key, audiences, signal) {
-  const relayDid = `did:web:${relay.hostname}`;
   const { response, text } = await post(new URL(`/xrpc/${NONCE_METHOD}`, relay.url), {
     headers: {
-      authorization: `Bearer ${await key.token(relayDid, NONCE_METHOD)}`,
+      authorization: `Bearer ${await key.token(relay.did, NONCE_METHOD)}`,
       "content-type": "application/json",
     },
     body: JSON.stringify({ key: key.did, signatures: [] }),
@@ -93,7 +148,7 @@ export async function register(relay, key, audiences, signal) {
   return new URLSearchParams([
     ["registration", JSON.stringify(registration)],
     ["did", key.did],
-    ["service_auth", await key.token(relayDid, SUBSCRIBE_METHOD)],
+    ["service_auth", await key.token(relay.did, SUBSCRIBE_METHOD)],
     ...audiences.map((did) => ["audience", did]),
   ]);
 }

@@ -5,18 +5,11 @@ import { randomBytes } from "node:crypto";
 import { once } from "node:events";
 import { after, before, test } from "node:test";
 
-import { Relay, launchBrowser, newProfile, newRelay, until } from "./support.js";
+import { Relay, blankPage, launchBrowser, newProfile, newRelay, until } from "./support.js";
 
 let browser, relay;
 before(async () => ([browser, relay] = await Promise.all([launchBrowser(), Relay.start()])));
 after(() => Promise.all([browser.close(), relay.stop()]));
-
-/** A page on the relay's origin that is not a host already. */
-async function blankPage(profile, { origin } = relay) {
-  const page = await profile.newPage();
-  await page.goto(`${origin}/xrpc/_health`);
-  return page;
-}
 
 /** Runs in the browser. */
 async function startHost(options) {
@@ -59,7 +52,7 @@ async function startHost(options) {
 }
 
 async function newHost(t, options) {
-  const page = await blankPage(await newProfile(t, browser));
+  const page = await blankPage(await newProfile(t, browser), relay);
   return { page, ...(await page.evaluate(startHost, options)) };
 }
 
@@ -190,7 +183,7 @@ test("json: a relay with no gate is not believed, and its keepalive is answered"
     send("request", { requestId: "ping", method: "GET", path });
     send("request", { requestId: "old", method: "POST", path: "/echo", body: { a: 1 } });
   });
-  await (await blankPage(profile)).evaluate(startHost, { transport: "json" });
+  await (await blankPage(profile, relay)).evaluate(startHost, { transport: "json" });
   await until("all are answered", () => replies.forged && replies.ping && replies.old);
   assert.deepEqual(JSON.parse(replies.forged.body).headers, { accept: "*/*" });
   assert.equal(replies.ping.status, 204);
@@ -198,7 +191,7 @@ test("json: a relay with no gate is not believed, and its keepalive is answered"
 });
 
 test("auto: moves from json to WebRTC without losing an open request", async (t) => {
-  const page = await blankPage(await newProfile(t, browser));
+  const page = await blankPage(await newProfile(t, browser), relay);
   let isOff = true;
   await page.route(/link\/webrtc\?/, (route) =>
     isOff ? route.fulfill({ status: 404 }) : route.continue(),
@@ -224,7 +217,7 @@ test("asking for WebRTC where it is off is a final refusal", async (t) => {
 
 test("tabs that race to make the key get the same one", async (t) => {
   const profile = await newProfile(t, browser);
-  const pages = await Promise.all([blankPage(profile), blankPage(profile)]);
+  const pages = await Promise.all([blankPage(profile, relay), blankPage(profile, relay)]);
   const race = async () => {
     const { loadKey } = await import("/web/src/index.js");
     return Promise.all(Array.from({ length: 10 }, async () => (await loadKey()).did));

@@ -62,6 +62,27 @@ export async function keyrelay(...args) {
   return stdout.trim();
 }
 
+/** Starts a client command that ends with the test. `out` and `log` hold what it has printed. */
+export function startKeyrelay(t, ...args) {
+  const child = Object.assign(spawn(BINARY, args, { env }), { out: "", log: "" });
+  child.stdout.setEncoding("utf8").on("data", (text) => (child.out += text));
+  child.stderr.setEncoding("utf8").on("data", (text) => (child.log += text));
+  t.after(() => child.kill("SIGKILL"));
+  return child;
+}
+
+/** The path of a file that is removed when the tests end. */
+export function scratchPath(name) {
+  return join(folder, name);
+}
+
+/** A page on the relay's origin that is not a host already. */
+export async function blankPage(profile, { origin }) {
+  const page = await profile.newPage();
+  await page.goto(`${origin}/xrpc/_health`);
+  return page;
+}
+
 export async function until(what, check) {
   for (const start = Date.now(); Date.now() - start < DEADLINE_MS; await sleep(25)) {
     if (await check()) return;
@@ -91,8 +112,10 @@ export class Relay {
     const relay = new Relay();
     relay.port = await freePort(createServer().listen(0, "127.0.0.1"));
     relay.origin = `http://localhost:${relay.port}`;
+    const adminPort = await freePort(createServer().listen(0, "127.0.0.1"));
+    relay.adminOrigin = `http://127.0.0.1:${adminPort}`;
     relay.#flags = [
-      ...["--listen", `127.0.0.1:${relay.port}`, "--admin-listen", "127.0.0.1:0"],
+      ...["--listen", `127.0.0.1:${relay.port}`, "--admin-listen", `127.0.0.1:${adminPort}`],
       ...["--plc-url", "http://127.0.0.1:1", "--workers", "1", ...flags],
       ...(webrtc ? ["--webrtc-listen", `127.0.0.1:${await freePort(await silentUdp())}`] : []),
     ];
