@@ -28,6 +28,12 @@ pub fn causes(error: &(dyn Error + 'static)) -> String {
     chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
 }
 
+/// The pieces of valid JSON without its line breaks, which can only be white space. Parsing and writing it again could
+/// round its numbers.
+pub fn one_line(json: &str) -> impl Iterator<Item = &str> {
+    json.split(['\n', '\r']).map(str::trim_ascii)
+}
+
 /// A number of bytes as people write it, such as `2.0 MiB`.
 pub(crate) fn size(bytes: usize) -> impl std::fmt::Display {
     bytesize::ByteSize(bytes as u64)

@@ -5,6 +5,7 @@ mod bulk;
 mod callbacks;
 mod callers;
 mod churn;
+mod events;
 mod hosts;
 mod memory;
 mod operator;
@@ -50,6 +51,8 @@ enum Part {
     StalledStreams,
     Churn,
     Operator,
+    FanOut,
+    Filters,
 }
 
 impl Options {
@@ -75,6 +78,8 @@ async fn main() -> Result<()> {
             Part::StalledStreams => bulk::stalled_streams(&options).await?,
             Part::Churn => churn::run(&options).await?,
             Part::Operator => operator::run(&options).await?,
+            Part::FanOut => events::fan_out(&options).await?,
+            Part::Filters => events::filters(&options).await?,
             Part::Idle => memory::idle_hosts(&options).await?,
             Part::Stalled => memory::stalled_host(&options).await?,
         }

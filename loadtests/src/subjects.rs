@@ -44,6 +44,11 @@ impl Subject {
         Self::start(options.keyrelay()?, &flags.split(' ').collect::<Vec<_>>(), address).await
     }
 
+    pub async fn nats() -> Result<Self> {
+        let address = free_address()?;
+        Self::start("nats-server", &["--addr", "127.0.0.1", "--port", &address.port().to_string()], address).await
+    }
+
     /// One HTTP hop with kept-alive connections on both sides, and no log. With several labels it routes by name, and
     /// keeps connections for each, as a relay must.
     pub async fn haproxy(origin: SocketAddr, labels: &[Label]) -> Result<Self> {

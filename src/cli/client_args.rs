@@ -8,6 +8,7 @@ use keyrelay::Transport;
 use keyrelay::account::Account;
 use keyrelay::atproto::{DirectorySettings, Repos, Resolver};
 use keyrelay::client::RelayUrl;
+use keyrelay::events::{self, Events};
 use keyrelay::files;
 use keyrelay::host::{Event, Host};
 use keyrelay::identity::{Did, Label, SecretKey};
@@ -111,6 +112,24 @@ impl ClientArgs {
 
     pub fn roots(&self) -> Result<Roots> {
         self.ca.roots()
+    }
+}
+
+#[derive(clap::Args)]
+pub struct EventArgs {
+    #[command(flatten)]
+    client: ClientArgs,
+    /// Act as this repo, whose DID document lists the key as #atproto [default: the key's did:key]
+    #[arg(long, value_name = "DID")]
+    issuer: Option<Did>,
+}
+
+impl EventArgs {
+    /// Who the client is, and the client.
+    pub fn builder(&self) -> Result<(Did, events::Builder)> {
+        let key = self.client.key.load()?;
+        let did = self.issuer.clone().unwrap_or_else(|| key.did_key().into());
+        Ok((did.clone(), Events::builder(self.client.relay(), key).issuer(did).roots(self.client.roots()?)))
     }
 }
 

@@ -42,8 +42,7 @@ fn print_all(mut deliveries: Receiver<Delivery>) -> std::io::Result<()> {
 }
 
 fn line(delivery: &Delivery) -> String {
-    // In valid JSON a line break can only be white space. Parsing and writing it again could round its numbers.
-    let body: String = delivery.body.get().split(['\n', '\r']).map(str::trim_ascii).collect();
+    let body: String = keyrelay::text::one_line(delivery.body.get()).collect();
     // Neither a DID nor an NSID needs escaping.
     format!("{{\"caller\":\"{}\",\"nsid\":\"{}\",\"body\":{body}}}\n", delivery.caller, delivery.callback.nsid())
 }

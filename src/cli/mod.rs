@@ -1,6 +1,7 @@
 //! The commands: arguments and printing only. Results go to standard output, everything else to standard error.
 
 mod account_args;
+mod admin;
 mod associate;
 mod associate_write;
 mod attest;
@@ -15,8 +16,10 @@ mod listen;
 mod logging;
 mod login;
 mod process;
+mod publish;
 mod serve;
 mod token;
+mod watch;
 
 use std::process::ExitCode;
 
@@ -43,6 +46,12 @@ enum Command {
     Call(call::Args),
     /// Join standard input and output to a host's TCP port, as SSH's ProxyCommand
     Connect(connect::Args),
+    /// Publish the events on standard input, each a line such as {"event": "vm.load", "data": 3}
+    Publish(publish::Args),
+    /// Print a publisher's events, each as a line of JSON
+    Watch(watch::Args),
+    /// See and control a running relay
+    Admin(admin::Args),
     /// Make or show a key
     #[command(subcommand)]
     Key(key::Command),
@@ -76,6 +85,9 @@ fn run() -> Result<ExitCode> {
         Command::Attest(command) => return process::run_client(attest::run(command)),
         Command::Login(args) => process::run_client(login::run(*args))?,
         Command::Associate(command) => return process::run_client(associate::run(command)),
+        Command::Publish(args) => process::run_client(publish::run(args))?,
+        Command::Watch(args) => process::run_client(watch::run(args))?,
+        Command::Admin(args) => process::run_client(admin::run(args))?,
         Command::Key(command) => key::run(command)?,
         Command::Token(args) => process::run_client(token::run(args))?,
     }

@@ -1,10 +1,12 @@
 //! Reaching a relay, and calling hosts through it.
 
+mod admin;
 mod attempt;
 mod caller;
 mod relay_url;
 pub(crate) mod tunnel;
 
+pub use admin::{Admin, AdminError};
 pub(crate) use attempt::{DialError, expect, in_time, unexpected};
 pub use caller::{CallError, Caller, Destination, Target};
 pub use relay_url::RelayUrl;

@@ -55,10 +55,18 @@ impl Charge {
     }
 
     /// Whether this message may grow. Only what others hold counts, so one that is over the limit passes alone.
-    ///
-    /// Half of the whole relay's budget is kept for hosts that hold little, so a few greedy ones starve no one.
     pub fn has_room(&self) -> bool {
-        let fits = |budget: &Budget, limit| budget.used().saturating_sub(self.bytes) < limit;
+        self.is_within_limits(self.bytes)
+    }
+
+    /// Whether the budget holds this message too.
+    pub fn fits(&self) -> bool {
+        self.is_within_limits(0)
+    }
+
+    /// Half of the whole relay's budget is kept for hosts that hold little, so a few greedy ones starve no one.
+    fn is_within_limits(&self, uncounted: usize) -> bool {
+        let fits = |budget: &Budget, limit| budget.used().saturating_sub(uncounted) < limit;
         let own = &*self.budget;
         let is_modest = own.used() <= own.limit / MODEST_FRACTION;
         fits(own, own.limit)

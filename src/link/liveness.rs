@@ -18,19 +18,31 @@ const QUIET_TICKS_UNTIL_DEAD: u8 = 3;
 pub fn watch(socket: Socket) -> (Metered, Pulse) {
     let meter = Arc::new(Meter::default());
     let pulse = Pulse { meter: meter.clone(), tick: Box::pin(tokio::time::sleep(TICK)), signs: 0, quiet_ticks: 0 };
-    (Observed { socket, observer: Metering { meter, is_blocked: false } }, pulse)
+    (meter.wrap(socket), pulse)
 }
 
 #[derive(Default)]
-struct Meter {
+pub struct Meter {
     bytes_read: AtomicU64,
+    bytes_written: AtomicU64,
     /// Times that a full socket took bytes again. A ping can wait long behind a large message, but only a
     /// live peer makes room.
     unblockings: AtomicU64,
 }
 
+impl Meter {
+    pub fn wrap(self: Arc<Self>, socket: Socket) -> Metered {
+        Observed { socket, observer: Metering { meter: self, is_blocked: false } }
+    }
+
+    /// Bytes read and written.
+    pub fn traffic(&self) -> (u64, u64) {
+        (self.bytes_read.load(Relaxed), self.bytes_written.load(Relaxed))
+    }
+}
+
 pub struct Pulse {
-    meter: Arc<Meter>,
+    pub meter: Arc<Meter>,
     tick: Pin<Box<Sleep>>,
     signs: u64,
     quiet_ticks: u8,
@@ -89,6 +101,9 @@ impl Observer for Metering {
     fn wrote(&mut self, _: &mut Context<'_>, outcome: Poll<std::io::Result<usize>>) -> Poll<std::io::Result<usize>> {
         if std::mem::replace(&mut self.is_blocked, outcome.is_pending()) && outcome.is_ready() {
             self.meter.unblockings.fetch_add(1, Relaxed);
+        }
+        if let Poll::Ready(Ok(bytes)) = outcome {
+            self.meter.bytes_written.fetch_add(bytes as u64, Relaxed);
         }
         outcome
     }

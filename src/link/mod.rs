@@ -8,6 +8,7 @@ pub(crate) mod json;
 mod liveness;
 pub(crate) mod registration;
 pub(crate) mod webrtc;
+pub(crate) mod wire;
 
 use std::sync::Arc;
 
@@ -65,6 +66,15 @@ impl Link {
         }
     }
 
+    /// Bytes received and sent so far.
+    pub fn traffic(&self) -> (u64, u64) {
+        match self {
+            Self::Json(sender) => sender.meter.traffic(),
+            Self::H2(sender) => sender.meter.traffic(),
+            Self::WebRtc(sender) => sender.channels.meter.traffic(),
+        }
+    }
+
     /// Dropping the future withdraws a request that has not left yet.
     pub async fn send(&self, request: Request) -> Result<Response, SendError> {
         match self {
@@ -100,6 +110,8 @@ pub(crate) struct Goodbye {
 impl Goodbye {
     pub const SHUTDOWN: Self = Self { code: 1001, reason: "shutting down" };
     pub const DISPLACED: Self = Self { code: 1008, reason: "displaced: five newer links have this key" };
+    pub const DISABLED: Self =
+        Self { code: 1008, reason: "the relay's operator has disabled this host; try again later" };
     pub const EXPIRED: Self = Self { code: 1008, reason: "the host's association with its operator has expired" };
     pub const REVOKED: Self =
         Self { code: 1008, reason: "the host's association or key binding is revoked; see keyrelay associate check" };

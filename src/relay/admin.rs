@@ -6,6 +6,7 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderValue, StatusCode};
 
 use super::listener::Peer;
+use super::{admin_api, page};
 use crate::exchange::{Request, Response, respond};
 
 pub async fn answer(peer: Arc<Peer>, request: Request) -> Response {
@@ -14,6 +15,10 @@ pub async fn answer(peer: Arc<Peer>, request: Request) -> Response {
         "/metrics" => respond(StatusCode::OK, relay.metrics.render(relay)),
         "/readyz" if relay.draining.is_cancelled() => respond(StatusCode::SERVICE_UNAVAILABLE, "shutting down\n"),
         "/healthz" | "/readyz" => respond(StatusCode::OK, "ok\n"),
+        path if path.starts_with("/api/") => {
+            return admin_api::answer(relay, request).await.unwrap_or_else(|failure| failure.to_response());
+        }
+        path if let Some(file) = page::file(path, page::STATUS) => return file,
         _ => respond(StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz\n"),
     };
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8"));

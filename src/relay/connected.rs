@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use serde_json::json;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::State;
 use super::registry::Registration;
-use crate::link::Ended;
+use crate::link::{Ended, Goodbye};
 use crate::text::excerpt;
 
 pub struct Connected {
@@ -23,6 +24,13 @@ impl Connected {
         relay.metrics.count_registration(Ok(()));
         relay.metrics.hosts(transport).inc();
         tracing::info!(did = %admitted.did(), %transport, address = %admitted.address, "host connected");
+        relay.feed.publish(|| {
+            json!({"kind": "connected", "did": admitted.did(), "transport": transport.to_string(), "address": admitted.address})
+        });
+        // It may have been disabled since it was admitted.
+        if relay.disabled.includes(&admitted.label()) {
+            registration.dismisser()(Goodbye::DISABLED);
+        }
         let _rechecks = admitted.membership.clone().map(|membership| {
             let (relay, dismiss) = (relay.clone(), registration.dismisser());
             AbortOnDropHandle::new(tokio::spawn(async move { dismiss(membership.lapse(&relay).await) }))
@@ -37,5 +45,6 @@ impl Drop for Connected {
         self.relay.metrics.hosts(session.link.transport()).dec();
         let reason = self.ended.as_ref().map_or("the host ended it".into(), |ended| excerpt(&ended.to_string()));
         tracing::info!(did = %session.admitted.did(), reason, "host left");
+        self.relay.feed.publish(|| json!({"kind": "left", "did": session.admitted.did(), "reason": reason}));
     }
 }

@@ -14,13 +14,15 @@ use super::admission::{self, Admitted, Applicant};
 use super::connected::Connected;
 use super::header_rules::caller_address;
 use super::listener::Peer;
-use super::{announced, offers, page, verify};
+use super::{announced, event_gate, offers, page, verify};
+use crate::events;
 use crate::exchange::websocket::Handshake;
 use crate::exchange::{Body, ErrorName, Failure, Request, Response, Socket, headers, respond_json};
 use crate::identity::BASE64;
 use crate::link::registration::NONCE_PATH;
 use crate::link::webrtc::records::ingress;
 use crate::link::{Link, h2, json, webrtc};
+use crate::text::excerpt;
 
 pub async fn answer(peer: &Peer, request: Request) -> Response {
     let relay = &peer.relay;
@@ -43,6 +45,7 @@ pub async fn answer(peer: &Peer, request: Request) -> Response {
         }
         (&Method::GET, json::PATH) => accept_json(relay.clone(), address, request.into_parts().0).await,
         (&Method::GET, h2::PATH) => accept_h2(relay.clone(), address, request.into_parts().0).await,
+        (&Method::GET, events::PATH) => event_gate::accept(relay.clone(), address, request.headers()),
         (&Method::GET, verify::PATH) => {
             let uri = request.into_parts().0.uri;
             return verify::answer(relay, address, uri.query().unwrap_or_default())
@@ -55,11 +58,11 @@ pub async fn answer(peer: &Peer, request: Request) -> Response {
         (&Method::DELETE, path) if let Some((webrtc::PATH, id)) = path.rsplit_once('/') => {
             return offers::delete(relay, id).unwrap_or_else(|failure| failure.to_response());
         }
-        (&Method::GET | &Method::HEAD, path) if let Some(file) = page::file(path) => return file,
+        (&Method::GET | &Method::HEAD, path) if let Some(file) = page::file(path, page::HOST) => return file,
         _ => return ErrorName::NotFound.because("the relay has no such endpoint").to_response(),
     };
     registration_step.unwrap_or_else(|failure| {
-        count_refusal(relay, &failure);
+        count_refusal(relay, address, &failure);
         failure.to_response()
     })
 }
@@ -70,7 +73,7 @@ async fn accept_json(relay: Arc<State>, address: IpAddr, request: Parts) -> Resu
     let body = match applicant.admit(&relay).await {
         Ok(admitted) => Body::upgrade(move |socket| serve_json(relay, admitted, socket)),
         Err(failure) => {
-            count_refusal(&relay, &failure);
+            count_refusal(&relay, address, &failure);
             Body::upgrade(async move |socket| json::refuse(socket, &failure).await)
         }
     };
@@ -105,7 +108,11 @@ async fn serve_h2(relay: Arc<State>, admitted: Admitted, socket: Socket) {
     connected.ended = Some(driver.run(&mut connected.registration.goodbye).await);
 }
 
-fn count_refusal(relay: &State, failure: &Failure) {
+fn count_refusal(relay: &State, address: IpAddr, failure: &Failure) {
+    let error = <&str>::from(failure.name);
+    relay.feed.publish(
+        || json!({"kind": "refused", "error": error, "message": excerpt(&failure.message), "address": address}),
+    );
     relay.metrics.count_registration(Err(failure.name));
     relay.faults.log_refusal(failure);
 }

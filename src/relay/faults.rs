@@ -33,6 +33,10 @@ impl FaultLog {
         self.record(("registration refused", failure.name.into()), &failure.message);
     }
 
+    pub fn log_refused_frame(&self, fault: &'static str, detail: &str) {
+        self.record(("event frame refused", fault), detail);
+    }
+
     pub fn log(&self, fault: &'static str, detail: &str) {
         self.record(("relay fault", fault), detail);
     }

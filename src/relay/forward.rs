@@ -25,6 +25,7 @@ pub async fn answer(peer: &Peer, label: &str, mut request: Request) -> Response 
         Ok(callback) => deliver(relay, label, callback, request).await,
         Err(failure) => Err(failure),
     };
+    relay.feed.publish(|| record.describe(label, outcome.as_ref().map(Response::status)));
     match (outcome, preflight) {
         (Ok(response), _) => record.deliver(response),
         // So that a page can go on to read why the host cannot be reached.

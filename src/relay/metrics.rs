@@ -1,11 +1,14 @@
 //! The relay's metrics. Every label value comes from an enum, never from a peer.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use http::StatusCode;
 use prometheus::core::Collector;
 use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, TextEncoder,
 };
+use serde_json::{Map, Value, json};
 use strum::VariantArray;
 
 use super::State;
@@ -13,6 +16,7 @@ use super::faults::FaultLog;
 use crate::exchange::{ErrorName, Failure, Response};
 use crate::gate::Callback;
 use crate::link::Transport;
+use crate::text::excerpt;
 
 const DURATION_BUCKETS: [f64; 13] = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0];
 
@@ -25,10 +29,14 @@ pub struct Metrics {
     /// `other` first, then the callbacks. Looked up once, since every request uses one.
     kinds: Vec<Kind>,
     open_requests: IntGauge,
+    pub event_channels: IntGauge,
+    started: Instant,
     // These are read from their sources at each scrape.
     queued_bytes: IntGauge,
     tasks: IntGauge,
     cache_lookups: IntCounterVec,
+    events: IntCounterVec,
+    topics: IntGauge,
     scrape: parking_lot::Mutex<()>,
 }
 
@@ -64,6 +72,14 @@ impl Metrics {
             queued_bytes: gauge("keyrelay_queued_bytes", "Bytes held for hosts and callers.")?,
             tasks: gauge("keyrelay_tasks", "Live asynchronous tasks.")?,
             cache_lookups: counters("keyrelay_cache_lookups_total", "Cache hits and misses.", &["cache", "result"])?,
+            event_channels: gauge("keyrelay_event_channels", "Open event channels.")?,
+            events: counters(
+                "keyrelay_events_total",
+                "Events, as they come in and as they are fanned out.",
+                &["stage"],
+            )?,
+            topics: gauge("keyrelay_event_topics", "Events that are declared or watched.")?,
+            started: Instant::now(),
             scrape: parking_lot::Mutex::default(),
             requests,
             registry,
@@ -106,8 +122,43 @@ impl Metrics {
                 counter.inc_by(counts.get(is_hit) - counter.get());
             }
         }
+        self.topics.set(relay.hub.topic_count() as i64);
+        for (stage, count) in [("published", &relay.hub.published), ("delivered", &relay.hub.delivered)] {
+            let counter = self.events.with_label_values(&[stage]);
+            counter.inc_by(count.load(Relaxed) - counter.get());
+        }
         TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
     }
+
+    /// The main figures, for the admin API.
+    pub fn summary(&self, relay: &State) -> Value {
+        let links = Transport::VARIANTS.iter().map(|&transport| (transport.to_string(), self.hosts(transport).get()));
+        json!({
+            "version": env!("CARGO_PKG_VERSION"),
+            "uptimeSeconds": self.started.elapsed().as_secs(),
+            "draining": relay.draining.is_cancelled(),
+            "links": links.collect::<Value>(),
+            "eventChannels": self.event_channels.get(),
+            "disabledLabels": relay.disabled.count(),
+            "openRequests": self.open_requests.get(),
+            "queuedBytes": relay.registry.queued_bytes(),
+            "requests": by_outcome(&self.requests),
+            "registrations": by_outcome(&self.registrations),
+        })
+    }
+}
+
+/// The sums of the outcomes that have occurred.
+fn by_outcome(counters: &IntCounterVec) -> Map<String, Value> {
+    let mut sums = Map::new();
+    for series in counters.collect().iter().flat_map(|family| family.get_metric()) {
+        let count = series.get_counter().get_value() as u64;
+        for label in series.get_label().iter().filter(|label| label.name() == "outcome" && count > 0) {
+            let sum = sums.entry(label.value()).or_insert(0.into());
+            *sum = (sum.as_u64().unwrap_or_default() + count).into();
+        }
+    }
+    sums
 }
 
 fn add<M: Collector + Clone + 'static>(registry: &prometheus::Registry, metric: M) -> prometheus::Result<M> {
@@ -123,6 +174,19 @@ pub struct Record<'a> {
 }
 
 impl Record<'_> {
+    /// An entry for the feed. It leaves the path out, since a path can hold a secret.
+    pub fn describe(&self, label: &str, outcome: Result<StatusCode, &Failure>) -> Value {
+        let mut entry = match outcome {
+            Ok(status) => json!({"kind": "delivered", "status": status.as_u16()}),
+            Err(failure) => {
+                json!({"kind": "undelivered", "error": <&str>::from(failure.name), "message": excerpt(&failure.message)})
+            }
+        };
+        (entry["label"], entry["request"]) = (excerpt(label).into(), self.kind.name.into());
+        entry["ms"] = (self.started.elapsed().as_micros() as f64 / 1000.0).into();
+        entry
+    }
+
     pub fn deliver(mut self, response: Response) -> Response {
         self.failure = None;
         response

@@ -4,6 +4,7 @@
 //! `registry`. A host's request to open a link passes `control` and `admission`, and ends in `registry`.
 
 mod admin;
+mod admin_api;
 mod admission;
 mod announced;
 mod buffer;
@@ -11,7 +12,10 @@ mod certificates;
 mod connected;
 mod connection;
 mod control;
+mod disabled;
+mod event_gate;
 mod faults;
+mod feed;
 mod forward;
 mod header_rules;
 mod ledger;
@@ -39,6 +43,7 @@ use futures_util::future::OptionFuture;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+pub use crate::events::session::EventLimits;
 pub use crate::link::webrtc::Advertised;
 pub use routes::Route;
 pub use settings::{Limits, Settings, Timeouts};
@@ -46,7 +51,9 @@ pub use settings::{Limits, Settings, Timeouts};
 use self::admission::Admission;
 use self::certificates::Certificates;
 use self::connection::Connections;
+use self::disabled::Disabled;
 use self::faults::FaultLog;
+use self::feed::Feed;
 use self::ledger::Ledger;
 use self::listener::Listener;
 use self::metrics::Metrics;
@@ -54,7 +61,10 @@ use self::offers::Offers;
 use self::rate::AddressRate;
 use self::registry::Registry;
 use crate::account::Account;
+use crate::events::hub::Hub;
+use crate::exchange::Budget;
 use crate::gate::Gate;
+use crate::secret::SharedSecret;
 use crate::tls::Roots;
 
 /// How long links get to say goodbye, once requests have finished.
@@ -80,6 +90,12 @@ pub enum StartError {
     /// The certificate or its key cannot be used.
     #[error("cannot serve TLS")]
     Tls(#[from] crate::tls::TlsError),
+    /// A file that a setting names cannot be used.
+    #[error(transparent)]
+    File(#[from] crate::files::FileError),
+    /// What the relay has stored cannot be read.
+    #[error("cannot use {}: {}. It was left as it is; restore it, or remove it to start afresh", .0.display(), .1)]
+    State(std::path::PathBuf, String),
     /// The relay's login cannot be used.
     #[error(transparent)]
     Account(#[from] crate::account::AccountError),
@@ -108,6 +124,11 @@ struct State {
     registry: Arc<Registry>,
     offers: Option<Offers>,
     ledger: Option<Arc<Ledger>>,
+    hub: Arc<Hub>,
+    event_budget: Arc<Budget>,
+    feed: Feed,
+    disabled: Disabled,
+    admin_token: Option<SharedSecret>,
     metrics: Metrics,
     faults: FaultLog,
     /// Cancelled when shutdown begins.
@@ -126,6 +147,8 @@ impl Relay {
         let certificates = tls_files.map(|(chain, key)| Certificates::load(chain, key)).transpose()?;
         let gate = Gate::new(&settings.hostname, &settings.directory, settings.trust.clone(), &Roots::default())?;
         let account = settings.account.as_ref().map(|file| Account::open(file, &Roots::default())).transpose()?;
+        let admin_token = settings.admin_token_file.as_deref().map(SharedSecret::read).transpose()?;
+        let (disabled, hub) = (Disabled::load(settings.state_dir.as_deref())?, Arc::default());
         let mut public = Listener::tcp("listen", settings.listen, &settings)?;
         public.tls = certificates.clone().map(Certificates::acceptor);
         let admin = Listener::tcp("admin-listen", settings.admin_listen, &settings)?;
@@ -136,6 +159,11 @@ impl Relay {
             admission: Admission::new(&settings),
             registry: Registry::new(&settings),
             offers: Offers::bind(&settings)?,
+            event_budget: Budget::new(settings.limits.max_total_unread),
+            feed: Feed::new(&hub),
+            hub,
+            disabled,
+            admin_token,
             metrics: Metrics::new()?,
             faults: FaultLog::default(),
             draining: CancellationToken::new(),
@@ -166,8 +194,8 @@ impl Relay {
         self.admin.address()
     }
 
-    /// Serves until `shutdown` completes. Then it reports not ready, stops accepting, finishes open requests,
-    /// closes the links and returns.
+    /// Serves until `shutdown` completes or an operator drains it. Then it reports not ready, stops accepting, finishes
+    /// open requests, closes the links and returns.
     pub async fn run(self, shutdown: impl Future<Output = ()>) {
         let Self { state, public, admin, certificates } = self;
         let (callers, operators) = (Connections::default(), Connections::default());
@@ -177,6 +205,7 @@ impl Relay {
         let serve_and_drain = async {
             tokio::select! {
                 () = shutdown => {}
+                () = state.draining.cancelled() => {}
                 never = public.accept(&state, &callers, route::answer) => match never {},
             }
             state.draining.cancel();
@@ -197,6 +226,7 @@ impl Relay {
             Some(never) = OptionFuture::from(state.ledger.as_ref().map(|it| it.keep_clean(&state.faults))) => match never {},
             never = state.faults.report_counts() => match never {},
         }
-        operators.close(Duration::ZERO).await;
+        // The answer to a drain may still be on its way.
+        operators.close(Duration::from_millis(250)).await;
     }
 }

@@ -1,4 +1,4 @@
-//! The page that makes a browser tab a host. Its files are compiled in.
+//! The page that makes a browser tab a host, and the operator's status page. Their files are compiled in.
 
 use http::header::{
     ACCESS_CONTROL_ALLOW_ORIGIN, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS,
@@ -20,6 +20,9 @@ const FILES: &[(&str, &str)] = &files![
     "index.html",
     "page.css",
     "page.js",
+    "status.html",
+    "status.js",
+    "src/events.js",
     "src/http1.js",
     "src/index.js",
     "src/json-link.js",
@@ -28,8 +31,12 @@ const FILES: &[(&str, &str)] = &files![
     "src/webrtc-link.js",
 ];
 
-pub fn file(path: &str) -> Option<Response> {
-    let path = if path == "/" { "/web/index.html" } else { path };
+pub const HOST: &str = "/web/index.html";
+pub const STATUS: &str = "/web/status.html";
+
+/// The file at `path`, where `/` is `front`.
+pub fn file(path: &str, front: &str) -> Option<Response> {
+    let path = if path == "/" { front } else { path };
     let (_, text) = FILES.iter().find(|(name, _)| *name == path)?;
     let content_type = match path.rsplit('.').next() {
         Some("html") => "text/html; charset=utf-8",

@@ -52,6 +52,7 @@ struct Links {
 pub struct Session {
     pub link: Link,
     pub admitted: Admitted,
+    pub since: Instant,
 }
 
 impl Registry {
@@ -100,10 +101,11 @@ impl Registry {
     /// Says goodbye on every link, and on any that registers later.
     pub fn close(&self) {
         self.is_closed.store(true, Relaxed);
-        let hosts: Vec<_> = self.hosts.read().values().filter_map(Weak::upgrade).collect();
-        for host in hosts {
-            host.links.lock().dismiss_down_to(0, Goodbye::SHUTDOWN);
-        }
+        self.hosts().iter().for_each(|host| host.dismiss_all(Goodbye::SHUTDOWN));
+    }
+
+    pub fn hosts(&self) -> Vec<Arc<Host>> {
+        self.hosts.read().values().filter_map(Weak::upgrade).collect()
     }
 
     fn is_young(&self) -> bool {
@@ -130,7 +132,7 @@ impl Host {
 
     /// Makes `link` the one that serves, for as long as the result is kept.
     pub fn register(self: Arc<Self>, admitted: Admitted, link: Link) -> Registration {
-        let session = Arc::new(Session { link, admitted });
+        let session = Arc::new(Session { link, admitted, since: Instant::now() });
         let (dismiss, goodbye) = oneshot::channel();
         let mut links = self.links.lock();
         links.sessions.reserve_exact(1);
@@ -146,6 +148,19 @@ impl Host {
 
     pub fn serving(&self) -> Option<Arc<Session>> {
         self.links.lock().serving().cloned()
+    }
+
+    /// Oldest first.
+    pub fn sessions(&self) -> Vec<Arc<Session>> {
+        self.links.lock().sessions.iter().map(|(session, _)| session.clone()).collect()
+    }
+
+    pub fn open_requests(&self) -> usize {
+        self.open_requests.load(Relaxed)
+    }
+
+    pub fn dismiss_all(&self, goodbye: Goodbye) {
+        self.links.lock().dismiss_down_to(0, goodbye);
     }
 
     /// Makes requests wait as they would for a host that has just left.

@@ -22,9 +22,15 @@ pub struct Settings {
     /// Where callers and hosts connect
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8080", value_parser = listen_address)]
     pub listen: SocketAddr,
-    /// Where /metrics, /healthz and /readyz are served; keep it private
+    /// Where /metrics, /healthz, /readyz and the admin API are served; keep it private
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9464", value_parser = listen_address)]
     pub admin_listen: SocketAddr,
+    /// A file that holds the bearer token of the admin API [default: the API is off]
+    #[arg(long, value_name = "FILE")]
+    pub admin_token_file: Option<PathBuf>,
+    /// A folder for what must survive a restart [default: nothing is stored]
+    #[arg(long, value_name = "DIR")]
+    pub state_dir: Option<PathBuf>,
     /// Serve TLS with this PEM chain, for the hostname and its wildcard; it is reloaded when it changes
     #[arg(long, value_name = "FILE")]
     pub tls_cert_file: Option<PathBuf>,
@@ -58,6 +64,9 @@ pub struct Settings {
     /// Bounds on sizes, counts and rates.
     #[command(flatten)]
     pub limits: Limits,
+    /// Bounds on the event channel.
+    #[command(flatten)]
+    pub events: super::EventLimits,
     /// How token issuers are resolved.
     #[command(flatten)]
     pub directory: DirectorySettings,

@@ -2,11 +2,14 @@
 
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a test fails by panicking")]
 
+mod admin;
 mod admission;
 mod associate;
 mod attestation;
 mod commands;
 mod docs;
+mod event_client;
+mod event_gate;
 mod gate;
 mod h2_link;
 mod host;

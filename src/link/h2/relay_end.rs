@@ -27,6 +27,7 @@ use super::session::{Session, ended};
 use super::{UPGRADE, configured, tunnel};
 use crate::exchange::{Body, Charge, ErrorName, Failure, Request, Response, Socket, headers, splice};
 use crate::link::driver::drive;
+use crate::link::liveness::Meter;
 use crate::link::{Budgets, Ended, Goodbye, SendError, link_lost};
 
 const MAX_QUEUED_STREAMS: usize = 4096;
@@ -38,7 +39,8 @@ pub async fn open(socket: Socket, budgets: &Budgets) -> Result<(Sender, Box<Driv
         configured!(Builder::new()).enable_push(false).handshake(session.socket.clone()).await?;
     session.pings = connection.ping_pong();
     let state = Arc::new(State::default());
-    let sender = Sender { requests, inbound: session.inbound.clone(), state: state.clone() };
+    let sender =
+        Sender { requests, inbound: session.inbound.clone(), state: state.clone(), meter: session.pulse.meter.clone() };
     Ok((sender, Box::new(Driver { connection, session, state })))
 }
 
@@ -63,6 +65,7 @@ pub struct Sender {
     requests: SendRequest<Bytes>,
     inbound: Inbound,
     state: Arc<State>,
+    pub meter: Arc<Meter>,
 }
 
 impl Sender {

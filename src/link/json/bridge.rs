@@ -8,9 +8,9 @@ use serde::de::IgnoredAny;
 use tokio_websockets::Message;
 
 use super::streams::{Close, Stream};
-use super::wire::{End, Wire};
 use crate::exchange::{Budget, Charge, Socket};
 use crate::link::Ended;
+use crate::link::wire::{End, Wire};
 
 const MAX_CALLER_MESSAGE_LEN: usize = 4 << 20;
 /// Its base64 must fit in a frame.

@@ -16,11 +16,11 @@ use tokio_websockets::Message;
 
 use super::frame::Frame;
 use super::streams::{Close, Stream, Streams};
-use super::wire::{End, Wire, frame_text};
 use super::{MAX_FRAME_LEN, bridge, request, response};
 use crate::exchange::{
     Body, Budget, ErrorName, Failure, Handler, Request, Response, Socket, headers, respond, respond_error, websocket,
 };
+use crate::link::wire::{End, Wire, frame_text};
 use crate::link::{Ended, Goodbye};
 use crate::text::causes;
 

@@ -7,7 +7,6 @@ mod relay_end;
 mod request;
 mod response;
 mod streams;
-mod wire;
 
 pub use host_end::HostEnd;
 pub use relay_end::{Sender, open, refuse};

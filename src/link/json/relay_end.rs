@@ -15,12 +15,13 @@ use tokio_websockets::{Message, ServerBuilder};
 
 use super::frame::{Frame, Writer, salvage_request_id};
 use super::streams::{Close, Streams};
-use super::wire::{End, Wire, frame_text};
 use super::{MAX_FRAME_LEN, bridge, request, response};
 use crate::exchange::websocket::Handshake;
 use crate::exchange::{Body, Charge, ErrorName, Failure, Request, Response, Socket, headers, websocket};
 use crate::identity::Label;
 use crate::link::driver::drive;
+use crate::link::liveness::Meter;
+use crate::link::wire::{End, Wire, frame_text};
 use crate::link::{Budgets, Ended, Goodbye, SendError, link_lost};
 
 /// Smaller messages are bounded well enough by the number of connections.
@@ -57,14 +58,20 @@ pub fn open(socket: Socket, label: &Label, hostname: &str, budgets: Budgets) -> 
     wire.queue(Message::text(greeting.finish()));
     // A host may answer a request of its previous link on this one, so ids do not start alike.
     let mailbox = Arc::new(Mutex::new(Mailbox { next_id: rand::random(), ..Mailbox::default() }));
-    (Sender(mailbox.clone()), Driver { wire, end: RelayEnd { mailbox, budgets, streams: None, held_up: None } })
+    (
+        Sender { mailbox: mailbox.clone(), meter: wire.pulse.meter.clone() },
+        Driver { wire, end: RelayEnd { mailbox, budgets, streams: None, held_up: None } },
+    )
 }
 
-pub struct Sender(Arc<Mutex<Mailbox>>);
+pub struct Sender {
+    mailbox: Arc<Mutex<Mailbox>>,
+    pub meter: Arc<Meter>,
+}
 
 impl Sender {
     pub fn is_open(&self) -> bool {
-        !self.0.lock().is_closed
+        !self.mailbox.lock().is_closed
     }
 
     pub async fn send(&self, request: Request) -> Result<Response, SendError> {
@@ -86,7 +93,7 @@ impl Sender {
     }
 
     fn enqueue(&self, request: Request, reply: Reply) -> Result<Withdrawal<'_>, SendError> {
-        let mut mailbox = self.0.lock();
+        let mut mailbox = self.mailbox.lock();
         if mailbox.is_closed {
             return Err(SendError::Unsent(Box::new(request)));
         }
@@ -96,7 +103,7 @@ impl Sender {
         let driver = mailbox.driver.take();
         drop(mailbox);
         driver.into_iter().for_each(Waker::wake);
-        Ok(Withdrawal { mailbox: &self.0, id })
+        Ok(Withdrawal { mailbox: &self.mailbox, id })
     }
 }
 

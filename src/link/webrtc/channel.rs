@@ -22,6 +22,7 @@ use webrtc::data_channel::DataChannelEvent;
 
 use super::peer::Channel;
 use crate::exchange::{Budget, Charge, Socket};
+use crate::link::liveness::Meter;
 
 pub const MAX_MESSAGE_LEN: usize = 16 * 1024;
 const RESET_ABOVE: usize = 16 << 20;
@@ -35,6 +36,7 @@ const CLOSE_DEADLINE: Duration = Duration::from_secs(20);
 pub struct Channels {
     pub has_signals: bool,
     pub unread: Arc<Budget>,
+    pub meter: Arc<Meter>,
     pub ended: CancellationToken,
     /// A channel's task ends once the peer has had all that was written to it.
     pub tasks: TaskTracker,
@@ -95,6 +97,7 @@ impl Channels {
         Arc::new(Self {
             has_signals,
             unread,
+            meter: Arc::default(),
             ended: ended.clone(),
             tasks: TaskTracker::new(),
             first_hang_up: Default::default(),
@@ -122,7 +125,9 @@ impl Channels {
             state.is_done = true;
             state.wake();
         });
-        Box::new(ChannelSocket { channel, shared, has_signals: self.has_signals, sending: None, is_shut_down: false })
+        let socket =
+            ChannelSocket { channel, shared, has_signals: self.has_signals, sending: None, is_shut_down: false };
+        Box::new(self.meter.clone().wrap(Box::new(socket)))
     }
 
     async fn tend(&self, channel: &Channel, shared: &Shared) {

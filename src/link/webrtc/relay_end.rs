@@ -110,7 +110,7 @@ async fn open(connection: Arc<dyn PeerConnection>, label: &str, channels: Arc<Ch
 
 pub struct Sender {
     client: Http1Client,
-    channels: Arc<Channels>,
+    pub channels: Arc<Channels>,
     /// Cancelled when the link takes no new requests.
     closing: CancellationToken,
     first_answer: OnceLock<Instant>,

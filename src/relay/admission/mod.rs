@@ -14,9 +14,11 @@ use super::nonce::Nonces;
 use super::rate::AddressRate;
 use super::spent::{SpendError, Spent};
 use super::{Settings, State};
+use crate::events;
 use crate::exchange::{ErrorName, Failure, headers};
 use crate::gate::Unverified;
 use crate::identity::{Did, DidKey, Label, Token, unix_time};
+use crate::link::Goodbye;
 use crate::text::{excerpt, size};
 
 const MAX_AUDIENCES: usize = 16;
@@ -144,13 +146,38 @@ pub async fn admit_route(relay: &State, repo: &Did) -> Result<Admitted, Failure>
     Ok(Query::default().admitted(repo.clone(), Ipv4Addr::UNSPECIFIED.into(), membership))
 }
 
-/// Applies the allowlist to `did`, and else asks whether an operator owns the repo that `vouches` for it: by binding a
+/// Admits a peer of the event channel. Anyone who proves a DID may watch, and policy applies to publishers.
+pub async fn admit_peer(
+    relay: &State,
+    address: IpAddr,
+    token: &str,
+    publishes: bool,
+    repo: Option<&str>,
+) -> Result<Admitted, Failure> {
+    let token = authenticate(relay, token, events::METHOD).await?;
+    let mut membership = None;
+    if publishes {
+        let repo = repo
+            .map(str::parse::<Did>)
+            .transpose()
+            .map_err(|why| ErrorName::InvalidRequest.because(format!("repo is {why}")))?;
+        let key = token.issuer.as_str().parse::<DidKey>().ok();
+        let vouches = if key.is_some() { repo.as_ref() } else { Some(&token.issuer) };
+        membership = check_policy(relay, &token.issuer, vouches.map(|repo| (repo, key.as_ref()))).await?;
+    }
+    Ok(Query::default().admitted(token.issuer, address, membership))
+}
+
+/// Keeps a disabled host out, applies the allowlist to `did`, and else asks whether an operator owns the repo that `vouches` for it: by binding a
 /// key, or directly.
 async fn check_policy(
     relay: &State,
     did: &Did,
     vouches: Option<(&Did, Option<&DidKey>)>,
 ) -> Result<Option<Box<Membership>>, Failure> {
+    if relay.disabled.includes(&Label::of(did.as_str())) {
+        return Err(ErrorName::Forbidden.because(Goodbye::DISABLED.reason));
+    }
     let (allowed, has_operators) = (&relay.admission.allowed, !relay.settings.trust.operator.is_empty());
     if allowed.contains(did) || (allowed.is_empty() && !has_operators) {
         return Ok(None);

@@ -1,4 +1,5 @@
-//! The WebSocket under a `json` link, or at the far end of one of its streams: batched writes, pings, and reads that a blocked write never stops.
+//! The WebSocket under a `json` link, one of its streams or an event channel: batched writes, pings, and reads that a
+//! blocked write never stops.
 
 use std::task::{Context, Poll, ready};
 
@@ -31,7 +32,7 @@ pub trait End {
 
 pub struct Wire {
     socket: WebSocketStream<Metered>,
-    pulse: Pulse,
+    pub pulse: Pulse,
     needs_flush: bool,
     unsent_pongs: u16,
     /// How many of the bytes read belong to finished messages.
@@ -75,6 +76,16 @@ impl Wire {
             }
         }
         self.poll_write(cx, end)
+    }
+
+    /// Sends what is queued, and waits for the next message.
+    pub async fn next_frame(&mut self) -> Result<Message, Ended> {
+        self.socket.flush().await.map_err(broken)?;
+        std::future::poll_fn(|cx| self.poll_frame(cx)).await
+    }
+
+    pub fn set_max_len(&mut self, max_len: usize) {
+        *self.socket.limits_mut() = limits(max_len);
     }
 
     /// The next text or binary message.

@@ -1,0 +1,105 @@
+//! `keyrelay publish`
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use anyhow::{Context, Result, ensure};
+use futures_util::TryStreamExt;
+use keyrelay::events::{EventName, Events, Trouble};
+use keyrelay::identity::Did;
+use serde_json::value::RawValue;
+use tokio_util::codec::{FramedRead, LinesCodec};
+use tracing::{info, warn};
+
+use super::client_args::EventArgs;
+use super::process;
+
+const MAX_LINE_LEN: usize = 16 << 20;
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("declared").required(true).multiple(true))]
+pub struct Args {
+    /// An event that anyone may watch
+    #[arg(long, value_name = "NAME", group = "declared")]
+    public: Vec<EventName>,
+    /// An event that only these DIDs may watch
+    #[arg(long, value_name = "NAME=DID,...", group = "declared", value_parser = guarded)]
+    guarded: Vec<(EventName, Vec<Did>)>,
+    /// The repo that binds this key, for a relay that admits hosts by their operator
+    #[arg(long, value_name = "DID")]
+    repo: Option<Did>,
+    #[command(flatten)]
+    events: EventArgs,
+}
+
+fn guarded(text: &str) -> Result<(EventName, Vec<Did>)> {
+    let (name, dids) = text.split_once('=').context("write NAME=DID,DID")?;
+    Ok((name.parse()?, dids.split(',').map(|did| did.trim().parse()).collect::<Result<_, _>>()?))
+}
+
+#[derive(serde::Deserialize)]
+struct Line<'a> {
+    event: String,
+    #[serde(borrow)]
+    data: Option<&'a RawValue>,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let guarded = args.guarded.into_iter().map(|(name, dids)| (name, Some(dids)));
+    let declared: Vec<_> = args.public.into_iter().map(|name| (name, None)).chain(guarded).collect();
+    let names: std::collections::HashSet<_> = declared.iter().map(|(name, _)| name.clone()).collect();
+    ensure!(names.len() == declared.len(), "an event is declared twice; give each one --public or one --guarded");
+
+    let (faults, sent) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicUsize::new(0)));
+    let (did, builder) = args.events.builder()?;
+    let counters = (faults.clone(), sent.clone());
+    let (events, mut connection) = builder
+        .publishing(args.repo)
+        .on_trouble(move |trouble| {
+            let may_have_lost = !matches!(trouble, Trouble::Disconnected { was_open, .. } if !was_open || counters.1.load(Relaxed) == 0);
+            counters.0.fetch_add(may_have_lost.into(), Relaxed);
+            warn!("{trouble}");
+        })
+        .connect();
+    info!("publishing as {did}");
+    let read = async {
+        for (name, guard) in declared {
+            events.declare(name, guard).await?;
+        }
+        let (mut lines, mut number) =
+            (FramedRead::new(tokio::io::stdin(), LinesCodec::new_with_max_length(MAX_LINE_LEN)), 0);
+        while let Some(line) = lines.try_next().await.with_context(|| format!("cannot read line {}", number + 1))? {
+            number += 1;
+            match publish(&events, &names, line.trim_start_matches('\u{feff}').trim()).await {
+                Ok(count) => sent.fetch_add(count, Relaxed),
+                Err(error) => {
+                    warn!("line {number} was not published: {error:#}");
+                    faults.fetch_add(1, Relaxed)
+                }
+            };
+        }
+        anyhow::Ok(())
+    };
+    let outcome = tokio::select! {
+        biased;
+        stopped = &mut connection => return Ok(stopped??),
+        () = process::shutdown_signal()? => Ok(()),
+        outcome = read => outcome,
+    };
+    drop(events);
+    connection.await??;
+    ensure!(faults.load(Relaxed) == 0, "some events were not published, or may have been lost");
+    outcome
+}
+
+/// Returns how many events the line held.
+async fn publish(events: &Events, declared: &std::collections::HashSet<EventName>, line: &str) -> Result<usize> {
+    if line.is_empty() {
+        return Ok(0);
+    }
+    let line: Line<'_> = serde_json::from_str(line).context("it is not JSON with an event and its data")?;
+    let event = line.event.parse()?;
+    ensure!(declared.contains(&event), "{} is not declared with --public or --guarded", line.event);
+    events.publish(&event, line.data.unwrap_or(RawValue::NULL)).await?;
+    Ok(1)
+}
