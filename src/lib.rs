@@ -57,3 +57,6 @@ pub mod trust;
 
 pub use exchange::{Body, Handler, Request, Response};
 pub use link::Transport;
+
+/// The release, and the commit that it was built from.
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+", env!("KEYRELAY_COMMIT"));

@@ -23,12 +23,14 @@ const WARM_UP: Duration = Duration::from_millis(150);
 enum Setup {
     HaProxy { origins: usize },
     Relay { transport: Transport, hosts: usize, new_tokens: bool },
+    CustomDomain,
 }
 
-const ROWS: [(&str, Setup); 10] = [
+const ROWS: [(&str, Setup); 11] = [
     ("HAProxy, 1 origin", Setup::HaProxy { origins: 1 }),
     ("HAProxy, 1,000 origins by name", Setup::HaProxy { origins: 1000 }),
     ("json, 1 host, reused token", Setup::Relay { transport: Json, hosts: 1, new_tokens: false }),
+    ("json, 1 host, reused token, custom domain", Setup::CustomDomain),
     ("json, 1,000 hosts, reused token", Setup::Relay { transport: Json, hosts: 1000, new_tokens: false }),
     ("json, 1 host, new tokens", Setup::Relay { transport: Json, hosts: 1, new_tokens: true }),
     ("json, 1,000 hosts, new tokens", Setup::Relay { transport: Json, hosts: 1000, new_tokens: true }),
@@ -43,6 +45,7 @@ struct Row {
     subject: Subject,
     labels: Vec<Label>,
     new_tokens: bool,
+    domain: Option<&'static str>,
     _far_end: Box<dyn Any>,
     /// With the subject's CPU time per request, in microseconds.
     turns: Vec<(Turn, f64)>,
@@ -56,19 +59,33 @@ impl Row {
                 let labels: Vec<_> = (0..origins).map(|_| testkit::new_key().did_key().label()).collect();
                 (Subject::haproxy(origin.address, &labels).await?, labels, false, Box::new(origin))
             }
+            Setup::CustomDomain => {
+                let dns = testkit::dns::Dns::start().await?;
+                let flags = format!("--plc-url http://127.0.0.1:1 --dns-server {}", dns.address);
+                let relay = Subject::keyrelay_with(options, &flags).await?;
+                let hosts = Hosts::start(relay.address, Json, 1).await?;
+                dns.point(workload::DOMAIN, format!("{}.localhost", hosts.labels[0]));
+                (relay, hosts.labels.clone(), false, Box::new((hosts, dns)))
+            }
             Setup::Relay { transport, hosts, new_tokens } => {
                 let relay = Subject::keyrelay(options, transport).await?;
                 let hosts = Hosts::start(relay.address, transport, hosts).await?;
                 (relay, hosts.labels.clone(), new_tokens, Box::new(hosts))
             }
         };
-        Ok(Self { name, subject, labels, new_tokens, _far_end, turns: Vec::new() })
+        let domain = matches!(setup, Setup::CustomDomain).then_some(workload::DOMAIN);
+        Ok(Self { name, subject, labels, new_tokens, domain, _far_end, turns: Vec::new() })
     }
 
     async fn take_turn(&mut self, length: Duration) -> Result<()> {
         let (caller, body) = (testkit::new_key(), workload::bid(workload::BID_LEN));
         let sign = |count| -> Vec<_> {
-            self.labels.iter().cycle().take(count).map(|host| workload::callback(&caller, host, &body)).collect()
+            self.labels
+                .iter()
+                .cycle()
+                .take(count)
+                .map(|host| workload::callback_at(self.domain, &caller, host, &body))
+                .collect()
         };
         let reused = sign(self.labels.len());
         let new = self.new_tokens.then(|| sign(NEW_TOKENS_PER_TURN));

@@ -52,6 +52,14 @@ pub fn callback(caller: &SecretKey, host: &Label, body: &Bytes) -> Wire {
     post(&testkit::path_of(Callback::SubmitBid), host, &token, body)
 }
 
+pub const DOMAIN: &str = "app.customer.test";
+
+/// The same, but sent to a custom domain of the host's, if there is one.
+pub fn callback_at(domain: Option<&str>, caller: &SecretKey, host: &Label, body: &Bytes) -> Wire {
+    let Wire { head, body } = callback(caller, host, body);
+    Wire { head: domain.into_iter().fold(head, |head, name| head.replace(&format!("{host}.localhost"), name)), body }
+}
+
 pub fn post(path: &str, host: &Label, token: &str, body: &Bytes) -> Wire {
     let head = format!(
         "POST {path} HTTP/1.1\r\nHost: {host}.localhost\r\nUser-Agent: Go-http-client/1.1\r\nContent-Length: {}\r\n\

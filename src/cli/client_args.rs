@@ -143,6 +143,9 @@ pub struct HostArgs {
     /// Also accept tokens addressed to this DID, such as your repo's; only verified callbacks then arrive
     #[arg(long, value_name = "DID", value_parser = Did::without_fragment)]
     audience: Vec<Did>,
+    /// Serve this custom domain too, whose _xrpc TXT record holds this host's did:key
+    #[arg(long, value_name = "NAME", value_parser = keyrelay::settings::hostname)]
+    domain: Vec<String>,
     /// The repo that binds this key, for a relay that admits hosts by their operator
     #[arg(long, value_name = "DID")]
     repo: Option<Did>,
@@ -172,8 +175,13 @@ impl HostArgs {
         );
         let url_of = |account: &Account| self.client.relay().host_url(&Label::of(account.did().as_str()));
         let hint = hint(&account.as_ref().map_or_else(|| key.did_key().to_string(), url_of));
+        let did = account.as_ref().map_or_else(|| key.did_key().to_string(), |account| account.did().to_string());
+        self.domain
+            .iter()
+            .for_each(|name| info!("{name} must lead to the relay, and have this record: _xrpc.{name}. TXT \"{did}\""));
         let host = Host::new(self.client.relay(), key).roots(roots).directory(self.directory.clone());
         let host = self.audience.iter().cloned().fold(host, Host::audience);
+        let host = self.domain.iter().cloned().fold(host, Host::domain);
         let host = self.transport.into_iter().fold(host, Host::transport);
         let host = self.repo.iter().cloned().fold(host, Host::repo);
         let host = if self.require_attestation { host.require_attestation() } else { host };

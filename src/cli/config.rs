@@ -27,10 +27,22 @@ pub fn with_sources(command: Command) -> Result<Command> {
 }
 
 fn with_variable(arg: Arg) -> Arg {
-    let name = format!("KEYRELAY_{}", arg.get_long().unwrap_or_default().to_uppercase().replace('-', "_"));
-    let is_switch = matches!(arg.get_action(), ArgAction::SetTrue);
-    let arg = if is_switch { arg.value_parser(clap::builder::BoolishValueParser::new()) } else { arg };
-    arg.env(name).hide_env_values(true)
+    let variable = |flag: String| flag.to_uppercase().replace('-', "_");
+    let ours = variable(format!("keyrelay-{}", arg.get_long().unwrap_or_default()));
+    let (mut arg, theirs) = super::deployed::alias(arg);
+    if matches!(arg.get_action(), ArgAction::SetTrue) {
+        arg = arg
+            .action(ArgAction::Set)
+            .num_args(0..=1)
+            .require_equals(true)
+            .value_name("BOOL")
+            .hide_possible_values(true);
+        arg = arg.default_missing_value("true").default_value("false").hide_default_value(true).required(false);
+        arg = arg.value_parser(clap::builder::BoolishValueParser::new());
+    }
+    let is_set = |name: &String| std::env::var_os(name).is_some_and(|value| !value.is_empty());
+    arg.env(theirs.map(variable).filter(|theirs| is_set(theirs) && !is_set(&ours)).unwrap_or(ours))
+        .hide_env_values(true)
 }
 
 /// Left to clap, a bad variable would be reported under the name of its flag.

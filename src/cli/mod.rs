@@ -9,6 +9,8 @@ mod call;
 mod client_args;
 mod config;
 mod connect;
+mod deployed;
+mod doctor;
 mod expose;
 mod input;
 mod key;
@@ -28,7 +30,7 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 /// A did:key ingress relay: verified callbacks for hosts with no public address
 #[derive(Parser)]
-#[command(name = "keyrelay", version, max_term_width = 120)]
+#[command(name = "keyrelay", version = keyrelay::VERSION, max_term_width = 120)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -52,6 +54,8 @@ enum Command {
     Watch(watch::Args),
     /// See and control a running relay
     Admin(admin::Args),
+    /// Check a relay from outside, and say how to mend what fails
+    Doctor(doctor::Args),
     /// Make or show a key
     #[command(subcommand)]
     Key(key::Command),
@@ -65,6 +69,8 @@ enum Command {
     /// Write or check the records that tie a key to a repo, and a repo to an operator
     #[command(subcommand)]
     Associate(associate::Command),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 pub fn main() -> ExitCode {
@@ -88,6 +94,12 @@ fn run() -> Result<ExitCode> {
         Command::Publish(args) => process::run_client(publish::run(args))?,
         Command::Watch(args) => process::run_client(watch::run(args))?,
         Command::Admin(args) => process::run_client(admin::run(args))?,
+        Command::Doctor(args) => return process::run_client(doctor::run(args)),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "keyrelay", &mut script);
+            process::print_line(String::from_utf8_lossy(&script))?;
+        }
         Command::Key(command) => key::run(command)?,
         Command::Token(args) => process::run_client(token::run(args))?,
     }

@@ -4,10 +4,12 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use futures_util::FutureExt;
 use keyrelay::relay::{Relay, Settings};
-use tracing::{Level, info};
+use sd_notify::NotifyState;
+use tracing::{Level, info, warn};
 
-use super::{logging, process};
+use super::{deployed, logging, process};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -25,16 +27,21 @@ pub struct Args {
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     log_level: Level,
     #[command(flatten)]
+    deployed: deployed::Args,
+    #[command(flatten)]
     settings: Settings,
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(mut args: Args) -> Result<()> {
     let _log = logging::start(args.log_format, args.log_level);
+    args.deployed.apply(&mut args.settings);
     process::run(args.workers, async {
         let shutdown = process::shutdown_signal()?;
+        let socket = args.settings.unix_socket.clone();
         let relay = Relay::bind(args.settings)?;
         let url = relay.url();
-        info!("listening on {} as {url}", relay.address());
+        let place = socket.map_or_else(|| relay.address().to_string(), |path| path.display().to_string());
+        info!("listening on {place} as {url}");
         info!("metrics are at http://{}/metrics", relay.admin_address());
         if let Some(address) = relay.webrtc_address() {
             info!("WebRTC is on UDP {address}");
@@ -42,7 +49,13 @@ pub fn run(args: Args) -> Result<()> {
         info!("to receive callbacks in a browser tab, open {url}/");
         let flag = if url == super::client_args::DEFAULT_RELAY { String::new() } else { format!(" --relay {url}") };
         info!("next, in another terminal: keyrelay listen{flag}");
-        relay.run(shutdown).await;
+        tell_systemd(NotifyState::Ready);
+        relay.run(shutdown.map(|()| tell_systemd(NotifyState::Stopping))).await;
         Ok(())
     })
+}
+
+/// Does nothing unless systemd has asked to be told.
+fn tell_systemd(state: NotifyState<'_>) {
+    _ = sd_notify::notify(&[state]).inspect_err(|error| warn!("cannot notify systemd: {error}"));
 }

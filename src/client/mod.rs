@@ -3,6 +3,7 @@
 mod admin;
 mod attempt;
 mod caller;
+pub mod doctor;
 mod relay_url;
 pub(crate) mod tunnel;
 

@@ -31,7 +31,7 @@ pub struct Subscription {
     pub filter: Map<String, Value>,
     /// Comes back with each event.
     pub tag: Option<Value>,
-    /// Whether to start with the latest event.
+    /// Whether to start with the latest event, also after a reconnect.
     pub first_shot: bool,
 }
 
@@ -97,6 +97,9 @@ pub enum EventsError {
     /// The relay said no, and would say so again.
     #[error("the relay refused this client: {0}")]
     Refused(String),
+    /// The channel broke before the relay had confirmed the last events.
+    #[error("the event channel broke at its end; the last events may be lost")]
+    Unconfirmed,
     /// The client had stopped before.
     #[error("the event channel has closed")]
     Closed,

@@ -24,6 +24,7 @@ use crate::link::wire::{End, Wire, frame_text};
 use crate::text::excerpt;
 
 const MAX_MESSAGE_LEN: usize = 64 << 20;
+const LARGE_SUBSCRIPTION_LEN: usize = 16 * 1024;
 /// How long one unread watch may hold up the others, before it misses events instead.
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -91,7 +92,10 @@ pub async fn run(settings: Builder, commands: mpsc::Receiver<Command>) -> Result
                 backoff.note_link_lasted(since.elapsed());
                 match ended {
                     Ended::There { code: 1000, .. } if end.has_said_goodbye => return Ok(()),
-                    Ended::There { code: 1009, .. } => "an event is over the relay's size limit".to_owned(),
+                    Ended::There { code: 1009, .. } => {
+                        end.refuse_oversized_watches();
+                        "a frame is over the relay's size limit".to_owned()
+                    }
                     other => other.to_string(),
                 }
             }
@@ -101,7 +105,7 @@ pub async fn run(settings: Builder, commands: mpsc::Receiver<Command>) -> Result
         let retry_in = backoff.next_pause();
         (end.settings.on_trouble)(Trouble::Disconnected { reason, was_open, retry_in });
         if end.commands.is_closed() && end.commands.is_empty() {
-            return Ok(());
+            return if was_open && !end.declarations.is_empty() { Err(EventsError::Unconfirmed) } else { Ok(()) };
         }
         sleep(retry_in).await;
     }
@@ -151,6 +155,19 @@ impl ClientEnd {
                     self.watches.extract_if(.., |_, it| it.notices.get_ref().is_none_or(mpsc::Sender::is_closed));
                 self.outgoing.extend(dropped.map(|(id, watching)| watching.frame("unsubscribe", id)));
             }
+        }
+    }
+
+    /// Sent again, such a subscription would close every later channel too.
+    fn refuse_oversized_watches(&mut self) {
+        let is_suspect = |id: &u64, it: &mut Watching| {
+            it.position.is_none() && it.frame("subscribe", *id).len() > LARGE_SUBSCRIPTION_LEN
+        };
+        for (_, watching) in self.watches.extract_if(.., is_suspect) {
+            _ = watching
+                .notices
+                .get_ref()
+                .map(|it| it.try_send(Notice::Refused("the subscription is too large".into())));
         }
     }
 

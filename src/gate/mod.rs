@@ -101,9 +101,11 @@ impl Gate {
         credential: &Credential,
         label: &Label,
         declared: &[Did],
+        has_domain: impl Fn(&str) -> bool,
         request: &mut HeaderMap,
     ) -> Result<(), Failure> {
-        let addressee = credential.audiences.iter().map(|audience| self.addressee(audience, label, declared)).max();
+        let addressee =
+            credential.audiences.iter().map(|audience| self.addressee(audience, label, declared, &has_domain)).max();
         let refuse = |why| {
             let audience = excerpt(&credential.audiences.join(" "));
             Err(ErrorName::AuthenticationRequired.because(format!("the token's aud, {audience}, {why}")))
@@ -119,31 +121,43 @@ impl Gate {
         Ok(())
     }
 
-    fn addressee(&self, audience: &str, label: &Label, declared: &[Did]) -> Addressee {
+    fn addressee(
+        &self,
+        audience: &str,
+        label: &Label,
+        declared: &[Did],
+        has_domain: impl Fn(&str) -> bool,
+    ) -> Addressee {
         let did = audience.split_once('#').map_or(audience, |(did, _service)| did);
         let is_this_host = if declared.iter().any(|declared| declared.as_str() == did) {
             true
         } else if did.starts_with("did:key:") {
             label.is_of(did)
-        } else if let Some(named) = self.label_in_did_web(did) {
+        } else if let Some(named) = name_in_did_web(did).and_then(|name| self.label_in(name)) {
             named.eq_ignore_ascii_case(label.as_str())
+        } else if name_in_did_web(did).is_some_and(has_domain) {
+            true
         } else {
             return Addressee::Unknown;
         };
         if is_this_host { Addressee::ThisHost } else { Addressee::AnotherHost }
     }
 
-    /// The label in `did:web:<label>.<hostname>`. Callers write a port after `:` as well as after `%3A`.
-    fn label_in_did_web<'a>(&self, did: &'a str) -> Option<&'a str> {
-        let authority = did.strip_prefix("did:web:")?;
-        let without_digits = authority.trim_end_matches(|last: char| last.is_ascii_digit());
-        let name = [":", "%3A", "%3a"].iter().find_map(|colon| without_digits.strip_suffix(colon)).unwrap_or(authority);
-        let name = name.trim_end_matches('.');
+    /// The label in `<label>.<hostname>`.
+    fn label_in<'a>(&self, name: &'a str) -> Option<&'a str> {
         let (label, hostname) = name.split_at_checked(name.len().checked_sub(self.hostname.len())?)?;
         let label = label.strip_suffix('.')?;
         let is_label = label.get(..4).is_some_and(|start| start.eq_ignore_ascii_case("did-"));
         (is_label && hostname.eq_ignore_ascii_case(&self.hostname)).then_some(label)
     }
+}
+
+/// Callers write a port after `:` as well as after `%3A`.
+fn name_in_did_web(did: &str) -> Option<&str> {
+    let authority = did.strip_prefix("did:web:")?;
+    let without_digits = authority.trim_end_matches(|last: char| last.is_ascii_digit());
+    let name = [":", "%3A", "%3a"].iter().find_map(|colon| without_digits.strip_suffix(colon)).unwrap_or(authority);
+    Some(name.trim_end_matches('.'))
 }
 
 fn stamp(issuer: &Did) -> HeaderValue {

@@ -26,6 +26,7 @@ struct OwnGate {
     gate: Gate,
     label: Label,
     audiences: Vec<Did>,
+    domains: Vec<String>,
     requires_attestation: bool,
 }
 
@@ -39,6 +40,7 @@ impl<H> Front<H> {
                 gate,
                 label: host.key.did_key().label(),
                 audiences: host.audiences.clone(),
+                domains: host.domains.clone(),
                 requires_attestation: host.requires_attestation,
             }))
         };
@@ -79,7 +81,8 @@ impl OwnGate {
     async fn check(&self, request: &mut Request) -> Result<(), Failure> {
         if let Some(callback) = Callback::of(request)? {
             let credential = self.gate.check(callback, request.headers()).await?;
-            self.gate.stamp(&credential, &self.label, &self.audiences, request.headers_mut())?;
+            let has_domain = |name: &str| self.domains.iter().any(|domain| domain.eq_ignore_ascii_case(name));
+            self.gate.stamp(&credential, &self.label, &self.audiences, has_domain, request.headers_mut())?;
             if self.requires_attestation {
                 attested::check(&self.gate.trust, callback, request).await?;
             }

@@ -70,6 +70,7 @@ pub struct Host {
     key: SecretKey,
     transport: Option<Transport>,
     audiences: Vec<Did>,
+    domains: Vec<String>,
     account: Option<Account>,
     repo: Option<Did>,
     requires_attestation: bool,
@@ -82,7 +83,7 @@ impl Host {
     /// A host that declares no audience. Callbacks that the relay cannot judge then arrive without
     /// `x-relay-caller`, for the handler to verify.
     pub fn new(relay: RelayUrl, key: SecretKey) -> Self {
-        let (audiences, directory, roots) = Default::default();
+        let (audiences, domains, directory, roots) = Default::default();
         Self {
             relay,
             key,
@@ -91,6 +92,7 @@ impl Host {
             repo: None,
             requires_attestation: false,
             audiences,
+            domains,
             directory,
             roots,
             on_event: Box::new(drop),
@@ -114,6 +116,14 @@ impl Host {
     #[must_use]
     pub fn audience(mut self, did: Did) -> Self {
         self.audiences.push(did);
+        self
+    }
+
+    /// Also accepts tokens for this custom domain's `did:web`. A TXT record at `_xrpc.<name>` that holds the host's
+    /// did:key brings the domain's requests.
+    #[must_use]
+    pub fn domain(mut self, name: String) -> Self {
+        self.domains.push(name);
         self
     }
 
@@ -168,6 +178,7 @@ impl Host {
         url.query_pairs_mut()
             .extend_pairs(self.repo.iter().map(|did| ("repo", did.as_str())))
             .extend_pairs(self.requires_attestation.then_some(("require_attestation", "true")))
+            .extend_pairs(self.domains.iter().map(|name| ("domain", name)))
             .extend_pairs(self.audiences.iter().map(|did| ("audience", did.as_str())));
         url
     }

@@ -18,6 +18,7 @@ pub use label::Label;
 pub use secret_key::SecretKey;
 pub(crate) use syntax::is_dns_label;
 pub use syntax::{Did, Nsid, SyntaxError};
+pub(crate) use token::EXPIRY_LEEWAY;
 pub use token::{Grant, Token, TokenError, unix_time};
 
 use base64::alphabet;

@@ -11,7 +11,7 @@ use strum::VariantArray;
 use super::{BASE64_URL, Curve, Did, DidKey, HighS, SecretKey};
 
 const MAX_LEN: usize = 8 * 1024;
-const EXPIRY_LEEWAY: f64 = 5.0;
+pub(crate) const EXPIRY_LEEWAY: f64 = 5.0;
 const ISSUE_LEEWAY: f64 = 30.0;
 /// Other JWTs that an account's key signs. None of them may stand in for service-auth.
 const FOREIGN_TYPES: [&str; 3] = ["at+jwt", "refresh+jwt", "dpop+jwt"];

@@ -113,10 +113,12 @@ impl Goodbye {
     pub const DISABLED: Self =
         Self { code: 1008, reason: "the relay's operator has disabled this host; try again later" };
     pub const EXPIRED: Self = Self { code: 1008, reason: "the host's association with its operator has expired" };
+    pub const TOKEN_EXPIRED: Self = Self { code: 1008, reason: "service auth token expired" };
     pub const REVOKED: Self =
         Self { code: 1008, reason: "the host's association or key binding is revoked; see keyrelay associate check" };
     pub const UNCHECKED: Self =
         Self { code: 1008, reason: "the records of the host's association have been unreadable for too long" };
+    pub const TOO_LARGE: Self = Self { code: 1009, reason: "a message is over the size limit" };
     pub const SILENT: Self = Self { code: 1011, reason: "the peer stopped answering pings" };
     pub const OVERLOADED: Self = Self { code: 1013, reason: "no room is left for what this link sends" };
 }
@@ -126,7 +128,7 @@ impl Goodbye {
 pub(crate) enum Ended {
     #[error("{}", .0.reason)]
     Here(Goodbye),
-    #[error("the peer closed the link ({code} {reason})")]
+    #[error("the peer closed the link ({})", format!("{code} {reason}").trim_end())]
     There { code: u16, reason: String },
     #[error("the link broke: {0}")]
     Broken(String),

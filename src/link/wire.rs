@@ -170,5 +170,8 @@ pub fn frame_text(message: &Message) -> Option<&str> {
 }
 
 fn broken(error: tokio_websockets::Error) -> Ended {
-    Ended::Broken(error.to_string())
+    match error {
+        tokio_websockets::Error::PayloadTooLong { .. } => Ended::Here(Goodbye::TOO_LARGE),
+        other => Ended::Broken(other.to_string()),
+    }
 }

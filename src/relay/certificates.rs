@@ -6,23 +6,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::RwLock;
-use rustls::ServerConfig;
+use rustls::client::verify_server_name;
 use rustls::crypto::aws_lc_rs;
 use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
-use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::server::ParsedCertificate;
 use rustls::sign::CertifiedKey;
-use tokio_rustls::TlsAcceptor;
 
 use super::faults::FaultLog;
 use crate::files;
 use crate::text::causes;
-use crate::tls::{TlsError, read_certificates, with_provider};
+use crate::tls::{TlsError, read_certificates};
 
 /// Reading the files again sees every way of replacing them, swapped symbolic links included.
 const RELOAD_EVERY: Duration = Duration::from_secs(1);
 
-#[derive(Debug)]
 pub struct Certificates {
     chain_file: PathBuf,
     key_file: PathBuf,
@@ -35,11 +33,14 @@ impl Certificates {
         Ok(Arc::new(Self { chain_file: chain_file.into(), key_file: key_file.into(), current }))
     }
 
-    pub fn acceptor(self: Arc<Self>) -> TlsAcceptor {
-        let mut config =
-            with_provider(ServerConfig::builder_with_provider).with_no_client_auth().with_cert_resolver(self);
-        config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
-        Arc::new(config).into()
+    pub fn current(&self) -> Arc<CertifiedKey> {
+        self.current.read().clone()
+    }
+
+    pub fn cover(&self, name: &str) -> bool {
+        let current = self.current();
+        let leaf = current.end_entity_cert().and_then(ParsedCertificate::try_from).ok();
+        leaf.zip(name.try_into().ok()).is_some_and(|(leaf, name)| verify_server_name(&leaf, &name).is_ok())
     }
 
     /// Open connections keep what they have. A pair that cannot be used leaves the old one in place.
@@ -59,12 +60,6 @@ impl Certificates {
             tracing::info!("loaded the new certificate in {}", self.chain_file.display());
         }
         Ok(())
-    }
-}
-
-impl ResolvesServerCert for Certificates {
-    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        Some(self.current.read().clone())
     }
 }
 

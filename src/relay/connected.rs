@@ -1,12 +1,14 @@
 //! A registered link, as the metrics and the log know it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde_json::json;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::State;
 use super::registry::Registration;
+use crate::identity::unix_time;
 use crate::link::{Ended, Goodbye};
 use crate::text::excerpt;
 
@@ -15,7 +17,7 @@ pub struct Connected {
     pub registration: Registration,
     /// How the link ended, for the log.
     pub ended: Option<Ended>,
-    _rechecks: Option<AbortOnDropHandle<()>>,
+    _timers: [Option<AbortOnDropHandle<()>>; 2],
 }
 
 impl Connected {
@@ -31,11 +33,19 @@ impl Connected {
         if relay.disabled.includes(&admitted.label()) {
             registration.dismisser()(Goodbye::DISABLED);
         }
-        let _rechecks = admitted.membership.clone().map(|membership| {
+        let rechecks = admitted.membership.clone().map(|membership| {
             let (relay, dismiss) = (relay.clone(), registration.dismisser());
             AbortOnDropHandle::new(tokio::spawn(async move { dismiss(membership.lapse(&relay).await) }))
         });
-        Self { relay, registration, ended: None, _rechecks }
+        let expiry = admitted.token_expiry.filter(|_| relay.settings.expire_sessions).map(|expiry| {
+            let (left, dismiss) =
+                (Duration::from_secs(expiry.saturating_sub(unix_time() as u64)), registration.dismisser());
+            AbortOnDropHandle::new(tokio::spawn(async move {
+                tokio::time::sleep(left).await;
+                dismiss(Goodbye::TOKEN_EXPIRED);
+            }))
+        });
+        Self { relay, registration, ended: None, _timers: [rechecks, expiry] }
     }
 }
 

@@ -14,11 +14,11 @@ use hyper::service::Service;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
-use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::listener::Peer;
+use super::handshake;
+use super::listener::{Listener, Peer};
 use super::progress::{Phase, Progress};
 use crate::exchange::{Body, Observed, Request, Response, Socket, prepend, reset};
 
@@ -52,14 +52,24 @@ pub struct Connections {
 }
 
 impl Connections {
-    pub fn serve(&self, socket: Socket, tls: Option<TlsAcceptor>, peer: Peer, answer: impl Answer) {
+    pub fn serve(&self, socket: Socket, listener: &Listener, mut peer: Peer, answer: impl Answer) {
         // A token of its own, so that connections share no lock.
-        let closing = self.closing.child_token();
-        let connection = Connection { peer: Arc::new(peer), progress: Progress::new(), closing, answer };
-        match tls {
-            Some(tls) => self.tasks.spawn(connection.serve_tls(tls, socket)),
-            None => self.tasks.spawn(connection.serve_http1(socket)),
-        };
+        let (closing, tls) = (self.closing.child_token(), listener.tls.clone());
+        let has_proxy_header = listener.has_proxy_header && peer.is_trusted_proxy;
+        let connection =
+            move |peer, closing| Connection { peer: Arc::new(peer), progress: Progress::new(), closing, answer };
+        if tls.is_none() && !has_proxy_header {
+            return drop(self.tasks.spawn(connection(peer, closing).serve_http1(socket)));
+        }
+        self.tasks.spawn(async move {
+            let deadline = peer.relay.settings.timeouts.head_timeout;
+            let greet = Box::pin(timeout(deadline, handshake::greet(&mut peer, socket, has_proxy_header, tls)));
+            match closing.run_until_cancelled(greet).await {
+                Some(Ok(Some((socket, true)))) => Box::pin(connection(peer, closing).serve_http2(socket)).await,
+                Some(Ok(Some((socket, false)))) => connection(peer, closing).serve_http1(socket).await,
+                _ => {}
+            }
+        });
     }
 
     /// Closes each connection once its open requests are answered. Returns whether all did so within `deadline`.
@@ -90,20 +100,6 @@ impl<A: Answer> Service<http::Request<Incoming>> for &Connection<A> {
 }
 
 impl<A: Answer> Connection<A> {
-    async fn serve_tls(self, tls: TlsAcceptor, socket: Socket) {
-        let relay = &self.peer.relay;
-        let handshake = Box::pin(timeout(relay.settings.timeouts.head_timeout, tls.accept(socket)));
-        let (socket, is_http2): (Socket, _) = match self.closing.run_until_cancelled(handshake).await {
-            Some(Ok(Ok(socket))) => {
-                let is_http2 = socket.get_ref().1.alpn_protocol() == Some(b"h2");
-                (Box::new(socket), is_http2)
-            }
-            Some(Ok(Err(error))) => return relay.faults.log("TlsHandshakeFailed", &error.to_string()),
-            _ => return,
-        };
-        if is_http2 { Box::pin(self.serve_http2(socket)).await } else { self.serve_http1(socket).await }
-    }
-
     /// Heads somewhat over the limit are let through, to be refused by name.
     fn max_head(&self) -> usize {
         2 * self.peer.relay.settings.limits.max_head

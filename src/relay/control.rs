@@ -14,7 +14,7 @@ use super::admission::{self, Admitted, Applicant};
 use super::connected::Connected;
 use super::header_rules::caller_address;
 use super::listener::Peer;
-use super::{announced, event_gate, offers, page, verify};
+use super::{announced, claims, event_gate, offers, page, verify};
 use crate::events;
 use crate::exchange::websocket::Handshake;
 use crate::exchange::{Body, ErrorName, Failure, Request, Response, Socket, headers, respond_json};
@@ -31,12 +31,12 @@ pub async fn answer(peer: &Peer, request: Request) -> Response {
     let ok = |json: serde_json::Value| respond_json(StatusCode::OK, json.to_string());
     let registration_step = match (request.method(), request.uri().path()) {
         (&Method::OPTIONS, _) => return headers::preflight(request.headers()),
-        (&Method::GET | &Method::HEAD, "/xrpc/_health") => return ok(json!({"version": env!("CARGO_PKG_VERSION")})),
+        (&Method::GET | &Method::HEAD, "/xrpc/_health") => return ok(json!({"version": crate::VERSION})),
         (&Method::GET | &Method::HEAD, "/.well-known/did.json") => {
             return ok(json!({
                 "@context": ["https://www.w3.org/ns/did/v1"],
                 "id": format!("did:web:{hostname}"),
-                "service": [{"id": "#xrpc_relay", "type": "XrpcRelay", "serviceEndpoint": format!("https://{hostname}")}],
+                "service": [{"id": format!("#{}", relay.settings.service_id), "type": "XrpcRelay", "serviceEndpoint": format!("https://{hostname}")}],
             }));
         }
         (&Method::POST, NONCE_PATH) => {
@@ -83,7 +83,8 @@ async fn accept_json(relay: Arc<State>, address: IpAddr, request: Parts) -> Resu
 fn serve_json(relay: Arc<State>, admitted: Admitted, socket: Socket) -> impl Future<Output = ()> {
     let host = relay.registry.find_or_add(admitted.label());
     let (sender, mut driver) = json::open(socket, host.label(), &relay.settings.hostname, host.budgets.clone());
-    let mut connected = Connected::new(relay, host.register(admitted, Link::Json(sender)));
+    let mut connected = Connected::new(relay.clone(), host.register(admitted, Link::Json(sender)));
+    driver.on_alias(claims::on_alias(relay, connected.registration.session.clone()));
     async move {
         connected.ended = Some(driver.run(&mut connected.registration.goodbye).await);
         drop(connected);

@@ -6,16 +6,12 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::StartError;
-use crate::files::{self, FileError};
+use super::{StartError, stored};
+use crate::files::FileError;
 use crate::identity::Label;
 
-const FORMAT_VERSION: u32 = 1;
-const MAX_FILE_LEN: u64 = 256 << 20;
-
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct Stored {
-    version: u32,
     labels: BTreeSet<String>,
 }
 
@@ -30,20 +26,7 @@ impl Disabled {
     /// A file that cannot be read stops the start, since going on would let its hosts back in.
     pub fn load(state_dir: Option<&Path>) -> Result<Self, StartError> {
         let file = state_dir.map(|folder| folder.join("disabled.json"));
-        let mut labels = BTreeSet::new();
-        if let Some(file) = file.as_ref().filter(|file| !matches!(file.try_exists(), Ok(false))) {
-            let unusable = |why: String| StartError::State(file.clone(), why);
-            let text = std::fs::File::open(file).and_then(|file| files::read_text_from(file, MAX_FILE_LEN));
-            let stored: Stored = serde_json::from_str(&text.map_err(|it| unusable(it.to_string()))?)
-                .map_err(|it| unusable(it.to_string()))?;
-            if stored.version != FORMAT_VERSION {
-                return Err(unusable(format!(
-                    "its format is version {}, and this keyrelay reads {FORMAT_VERSION}",
-                    stored.version
-                )));
-            }
-            labels = stored.labels;
-        }
+        let labels = file.as_deref().map(stored::load::<Stored>).transpose()?.flatten().unwrap_or_default().labels;
         Ok(Self { labels: watch::Sender::new(labels), file, changing: Default::default() })
     }
 
@@ -71,14 +54,12 @@ impl Disabled {
     /// Nothing changes unless it has been saved.
     pub async fn change(&self, edit: impl FnOnce(&mut BTreeSet<String>)) -> Result<(), FileError> {
         let _turn = self.changing.lock().await;
-        let mut stored = Stored { version: FORMAT_VERSION, labels: self.labels() };
-        edit(&mut stored.labels);
+        let mut next = Stored { labels: self.labels() };
+        edit(&mut next.labels);
         if let Some(file) = self.file.clone() {
-            let (text, path) = (format!("{:#}\n", serde_json::json!(stored)), file.clone());
-            let saving = tokio::task::spawn_blocking(move || files::replace(&file, text.as_bytes()));
-            saving.await.map_err(|error| FileError::Write(path, error.into()))??;
+            stored::save(file, &next).await?;
         }
-        self.labels.send_replace(stored.labels);
+        self.labels.send_replace(next.labels);
         Ok(())
     }
 }

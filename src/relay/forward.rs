@@ -6,6 +6,7 @@ use futures_util::future::OptionFuture;
 use http::Method;
 use tokio::time::{Instant, timeout};
 
+use super::admission::Admitted;
 use super::listener::Peer;
 use super::registry::Slot;
 use super::upload::Upload;
@@ -74,7 +75,14 @@ async fn deliver(
             continue;
         };
         if let Some(credential) = &credential {
-            relay.gate.stamp(credential, slot.host().label(), &session.admitted.audiences, request.headers_mut())?;
+            let Admitted { audiences, domains, .. } = &session.admitted;
+            relay.gate.stamp(
+                credential,
+                slot.host().label(),
+                audiences,
+                |name| domains.includes(name),
+                request.headers_mut(),
+            )?;
         }
         let max_body = match (callback, session.link.transport()) {
             // Read whole on any link, so that a host never sees part of one.
@@ -146,6 +154,6 @@ fn offline() -> Failure {
     ErrorName::HostOffline.because("the host is not connected; nothing was sent")
 }
 
-fn not_found() -> Failure {
+pub fn not_found() -> Failure {
     ErrorName::NotFound.because("no host is connected under this name")
 }

@@ -1,17 +1,20 @@
 //! Accepting connections.
 
 use std::convert::Infallible;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderValue;
 use socket2::{Domain, TcpKeepalive, Type};
 use tokio::net::TcpListener;
-use tokio_rustls::TlsAcceptor;
 
 use super::connection::{Answer, Connections};
+use super::handshake::Tls;
+use super::unix_socket::UnixSocket;
 use super::{Settings, StartError, State};
+use crate::exchange::Socket;
 
 /// Every host reconnects at once after a restart. The system lowers this to its own cap.
 const BACKLOG: i32 = 65_535;
@@ -30,12 +33,29 @@ pub struct Peer {
 }
 
 pub struct Listener {
-    socket: TcpListener,
-    address: SocketAddr,
-    pub tls: Option<TlsAcceptor>,
+    socket: Bound,
+    pub address: SocketAddr,
+    pub tls: Option<Arc<Tls>>,
+    /// Whether trusted proxies begin with a PROXY header.
+    pub has_proxy_header: bool,
+}
+
+enum Bound {
+    Tcp(TcpListener),
+    Unix(UnixSocket),
 }
 
 impl Listener {
+    pub fn unix(path: &Path) -> Result<Self, StartError> {
+        let failed =
+            |source| StartError::Listen { setting: "unix-socket", address: path.display().to_string(), source };
+        Ok(Self::new(Bound::Unix(UnixSocket::bind(path).map_err(failed)?), (Ipv4Addr::LOCALHOST, 0).into()))
+    }
+
+    fn new(socket: Bound, address: SocketAddr) -> Self {
+        Self { socket, address, tls: None, has_proxy_header: false }
+    }
+
     pub fn tcp(setting: &'static str, address: SocketAddr, settings: &Settings) -> Result<Self, StartError> {
         let bind = || {
             // Accepted sockets inherit these options, which saves setting them on each.
@@ -52,25 +72,30 @@ impl Listener {
             socket.bind(&address.into())?;
             socket.listen(BACKLOG)?;
             let socket = TcpListener::from_std(socket.into())?;
-            Ok(Self { address: socket.local_addr()?, socket, tls: None })
+            let address = socket.local_addr()?;
+            Ok(Self::new(Bound::Tcp(socket), address))
         };
         bind().map_err(|source| StartError::Listen { setting, address: address.to_string(), source })
     }
 
-    pub fn address(&self) -> SocketAddr {
-        self.address
+    async fn next(&self, relay: &Arc<State>) -> std::io::Result<(Socket, Peer)> {
+        Ok(match &self.socket {
+            Bound::Tcp(listener) => {
+                let (socket, from) = listener.accept().await?;
+                (Box::new(socket), Peer::new(relay, from.ip(), self.tls.is_some()))
+            }
+            Bound::Unix(unix) => {
+                let socket = unix.listener.accept().await?.0;
+                (Box::new(socket), Peer { is_trusted_proxy: true, ..Peer::new(relay, self.address.ip(), false) })
+            }
+        })
     }
 
     /// Serves each connection with `answer`. Dropping the future closes the port.
     pub async fn accept(self, relay: &Arc<State>, connections: &Connections, answer: impl Answer) -> Infallible {
         loop {
-            match self.socket.accept().await {
-                Ok((socket, from)) => connections.serve(
-                    Box::new(socket),
-                    self.tls.clone(),
-                    Peer::new(relay, from.ip(), self.tls.is_some()),
-                    answer,
-                ),
+            match self.next(relay).await {
+                Ok((socket, peer)) => connections.serve(socket, &self, peer, answer),
                 Err(error) => {
                     // Most likely descriptors have run out, and trying again at once would only spin.
                     relay.faults.log("AcceptFailed", &error.to_string());
@@ -82,7 +107,7 @@ impl Listener {
 }
 
 impl Peer {
-    fn new(relay: &Arc<State>, address: IpAddr, uses_tls: bool) -> Self {
+    pub(super) fn new(relay: &Arc<State>, address: IpAddr, uses_tls: bool) -> Self {
         let address = address.to_canonical();
         Self {
             relay: relay.clone(),

@@ -25,6 +25,7 @@ pub struct Metrics {
     hosts: IntGaugeVec,
     registrations: IntCounterVec,
     dials: IntCounterVec,
+    orders: IntCounterVec,
     requests: IntCounterVec,
     /// `other` first, then the callbacks. Looked up once, since every request uses one.
     kinds: Vec<Kind>,
@@ -68,6 +69,7 @@ impl Metrics {
             hosts: add(&registry, hosts)?,
             registrations: counters("keyrelay_registrations_total", "Registrations, by outcome.", &["outcome"])?,
             dials: counters("keyrelay_dials_total", "Dials of WebRTC routes, by outcome.", &["outcome"])?,
+            orders: counters("keyrelay_certificate_orders_total", "ACME orders, by outcome.", &["outcome"])?,
             open_requests: gauge("keyrelay_open_requests", "Requests that wait for a response's head.")?,
             queued_bytes: gauge("keyrelay_queued_bytes", "Bytes held for hosts and callers.")?,
             tasks: gauge("keyrelay_tasks", "Live asynchronous tasks.")?,
@@ -87,6 +89,7 @@ impl Metrics {
         // A series that exists from the start shows its first increase in a rate.
         Transport::VARIANTS.iter().for_each(|&transport| metrics.hosts(transport).set(0));
         metrics.registrations.with_label_values(&["admitted"]).reset();
+        ["issued", "failed"].iter().for_each(|outcome| metrics.orders.with_label_values(&[outcome]).reset());
         for name in ErrorName::VARIANTS.iter().map(<&str>::from) {
             metrics.kinds.iter().for_each(|kind| metrics.requests.with_label_values(&[kind.name, name]).reset());
         }
@@ -103,6 +106,10 @@ impl Metrics {
 
     pub fn count_dial(&self, outcome: &'static str) {
         self.dials.with_label_values(&[outcome]).inc();
+    }
+
+    pub fn count_order(&self, is_issued: bool) {
+        self.orders.with_label_values(&[if is_issued { "issued" } else { "failed" }]).inc();
     }
 
     pub fn start(&self, callback: Option<Callback>) -> Record<'_> {
@@ -134,7 +141,7 @@ impl Metrics {
     pub fn summary(&self, relay: &State) -> Value {
         let links = Transport::VARIANTS.iter().map(|&transport| (transport.to_string(), self.hosts(transport).get()));
         json!({
-            "version": env!("CARGO_PKG_VERSION"),
+            "version": crate::VERSION,
             "uptimeSeconds": self.started.elapsed().as_secs(),
             "draining": relay.draining.is_cancelled(),
             "links": links.collect::<Value>(),

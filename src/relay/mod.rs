@@ -3,20 +3,25 @@
 //! A caller's request passes `listener`, `connection`, `route` and `forward`, which finds the host's link in
 //! `registry`. A host's request to open a link passes `control` and `admission`, and ends in `registry`.
 
+mod acme;
 mod admin;
 mod admin_api;
 mod admission;
 mod announced;
 mod buffer;
+mod caddy;
 mod certificates;
+mod claims;
 mod connected;
 mod connection;
 mod control;
 mod disabled;
+mod domains;
 mod event_gate;
 mod faults;
 mod feed;
 mod forward;
+mod handshake;
 mod header_rules;
 mod ledger;
 mod listener;
@@ -32,6 +37,8 @@ mod route;
 mod routes;
 mod settings;
 mod spent;
+mod stored;
+mod unix_socket;
 mod upload;
 mod verify;
 
@@ -46,14 +53,18 @@ use tokio_util::task::TaskTracker;
 pub use crate::events::session::EventLimits;
 pub use crate::link::webrtc::Advertised;
 pub use routes::Route;
-pub use settings::{Limits, Settings, Timeouts};
+pub use settings::{DomainSettings, Limits, Settings, Timeouts};
 
+use self::acme::Acme;
 use self::admission::Admission;
+use self::caddy::Caddy;
 use self::certificates::Certificates;
 use self::connection::Connections;
 use self::disabled::Disabled;
+use self::domains::Domains;
 use self::faults::FaultLog;
 use self::feed::Feed;
+use self::handshake::Tls;
 use self::ledger::Ledger;
 use self::listener::Listener;
 use self::metrics::Metrics;
@@ -90,6 +101,9 @@ pub enum StartError {
     /// The certificate or its key cannot be used.
     #[error("cannot serve TLS")]
     Tls(#[from] crate::tls::TlsError),
+    /// The system's DNS settings cannot be used.
+    #[error("cannot set up DNS for custom domains: {0}; name a server with --dns-server")]
+    Dns(String),
     /// A file that a setting names cannot be used.
     #[error(transparent)]
     File(#[from] crate::files::FileError),
@@ -112,7 +126,7 @@ pub struct Relay {
     state: Arc<State>,
     public: Listener,
     admin: Listener,
-    certificates: Option<Arc<Certificates>>,
+    ask: Option<Listener>,
 }
 
 /// What all connections share.
@@ -124,6 +138,10 @@ struct State {
     registry: Arc<Registry>,
     offers: Option<Offers>,
     ledger: Option<Arc<Ledger>>,
+    domains: Domains,
+    certificates: Option<Arc<Certificates>>,
+    acme: Option<Acme>,
+    caddy: Option<Caddy>,
     hub: Arc<Hub>,
     event_budget: Arc<Budget>,
     feed: Feed,
@@ -149,8 +167,15 @@ impl Relay {
         let account = settings.account.as_ref().map(|file| Account::open(file, &Roots::default())).transpose()?;
         let admin_token = settings.admin_token_file.as_deref().map(SharedSecret::read).transpose()?;
         let (disabled, hub) = (Disabled::load(settings.state_dir.as_deref())?, Arc::default());
-        let mut public = Listener::tcp("listen", settings.listen, &settings)?;
-        public.tls = certificates.clone().map(Certificates::acceptor);
+        let (domains, acme) = (Domains::new(&settings)?, Acme::open(&settings)?);
+        let mut public = match &settings.unix_socket {
+            Some(path) => Listener::unix(path)?,
+            None => Listener::tcp("listen", settings.listen, &settings)?,
+        };
+        public.tls = (certificates.is_some() || acme.is_some()).then(|| Arc::new(Tls::new()));
+        public.has_proxy_header = settings.proxy_protocol;
+        let ask =
+            settings.domains.ask_listen.map(|address| Listener::tcp("ask-listen", address, &settings)).transpose()?;
         let admin = Listener::tcp("admin-listen", settings.admin_listen, &settings)?;
         let state = State {
             ledger: account.map(|account| Ledger::new(account, gate.trust.repos().clone())),
@@ -161,6 +186,10 @@ impl Relay {
             offers: Offers::bind(&settings)?,
             event_budget: Budget::new(settings.limits.max_total_unread),
             feed: Feed::new(&hub),
+            domains,
+            certificates,
+            acme,
+            caddy: settings.domains.caddy_admin_socket.as_deref().map(Caddy::new),
             hub,
             disabled,
             admin_token,
@@ -170,17 +199,20 @@ impl Relay {
             upgraded: TaskTracker::new(),
             settings,
         };
-        Ok(Self { state: Arc::new(state), public, admin, certificates })
+        Ok(Self { state: Arc::new(state), public, admin, ask })
     }
 
-    /// Where callers and hosts connect.
+    /// Where callers and hosts connect. Its port is 0 on a unix socket.
     pub fn address(&self) -> SocketAddr {
-        self.public.address()
+        self.public.address
     }
 
-    /// The URL by which clients reach the relay, if no proxy stands in front of it.
+    /// The URL by which clients reach the relay, unless a proxy stands in front of its TCP port.
     pub fn url(&self) -> String {
-        let scheme = if self.certificates.is_some() { "https" } else { "http" };
+        if self.state.settings.unix_socket.is_some() {
+            return format!("https://{}", self.state.settings.hostname);
+        }
+        let scheme = if self.public.tls.is_some() { "https" } else { "http" };
         format!("{scheme}://{}:{}", self.state.settings.hostname, self.address().port())
     }
 
@@ -191,17 +223,21 @@ impl Relay {
 
     /// Where metrics are served.
     pub fn admin_address(&self) -> SocketAddr {
-        self.admin.address()
+        self.admin.address
     }
 
     /// Serves until `shutdown` completes or an operator drains it. Then it reports not ready, stops accepting, finishes
     /// open requests, closes the links and returns.
     pub async fn run(self, shutdown: impl Future<Output = ()>) {
-        let Self { state, public, admin, certificates } = self;
+        let Self { state, public, admin, ask } = self;
         let (callers, operators) = (Connections::default(), Connections::default());
         for route in &state.settings.webrtc_route {
             state.upgraded.spawn(routes::keep_dialled(state.clone(), route.clone()));
         }
+        if let Some(acme) = &state.acme {
+            acme.start(&state, !state.certificates.as_ref().is_some_and(|files| files.cover(&state.settings.hostname)));
+        }
+        let caddy = state.caddy.as_ref().filter(|_| state.settings.domains.caddy_custom_domains);
         let serve_and_drain = async {
             tokio::select! {
                 () = shutdown => {}
@@ -222,8 +258,10 @@ impl Relay {
         tokio::select! {
             () = serve_and_drain => {}
             never = admin.accept(&state, &operators, admin::answer) => match never {},
-            Some(never) = OptionFuture::from(certificates.as_ref().map(|it| it.reload_on_change(&state.faults))) => match never {},
+            Some(never) = OptionFuture::from(state.certificates.as_ref().map(|it| it.reload_on_change(&state.faults))) => match never {},
             Some(never) = OptionFuture::from(state.ledger.as_ref().map(|it| it.keep_clean(&state.faults))) => match never {},
+            Some(never) = OptionFuture::from(ask.map(|it| it.accept(&state, &operators, caddy::answer_ask))) => match never {},
+            Some(never) = OptionFuture::from(caddy.map(|it| it.keep_configured(&state))) => match never {},
             never = state.faults.report_counts() => match never {},
         }
         // The answer to a drain may still be on its way.

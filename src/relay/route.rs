@@ -7,16 +7,36 @@ use std::sync::Arc;
 use http::header::{COOKIE, HOST};
 use http::{HeaderMap, HeaderValue, Method, Uri, Version};
 
+use super::header_rules::caller_address;
 use super::listener::Peer;
-use super::{control, forward};
+use super::{Settings, control, domains, forward};
 use crate::exchange::{ErrorName, Failure, Request, Response};
 use crate::text::size;
 
 #[derive(Debug, PartialEq)]
-enum Route<'a> {
+pub enum Route<'a> {
     Relay,
     /// What stands before the relay's name; it may be no label at all.
     Host(&'a str),
+    /// It may be a custom domain.
+    Domain,
+}
+
+impl<'a> Route<'a> {
+    pub fn of(name: &'a str, settings: &Settings) -> Self {
+        let additional = || settings.additional_hosts.iter().map(String::as_str);
+        let mut bases = [settings.hostname.as_str()].into_iter().chain(additional()).chain(["127.0.0.1"]);
+        if name == settings.hostname || additional().any(|host| host == name) {
+            Self::Relay
+        } else if let Some(label) = bases.find_map(|base| name.strip_suffix(base)?.strip_suffix('.')) {
+            Self::Host(label)
+        } else if name.is_empty() || name.parse::<IpAddr>().is_ok() || additional().any(|host| host == "*") {
+            // Health checks and hosts on a private network know the relay only by its address.
+            Self::Relay
+        } else {
+            Self::Domain
+        }
+    }
 }
 
 pub async fn answer(peer: Arc<Peer>, mut request: Request) -> Response {
@@ -25,10 +45,21 @@ pub async fn answer(peer: Arc<Peer>, mut request: Request) -> Response {
         Err(failure) => return peer.relay.metrics.start(None).fail(&peer.relay.faults, &failure),
     };
     let name = bare_name(host.as_ref().and_then(|host| str::from_utf8(host.as_bytes()).ok()).unwrap_or_default());
-    match route(&name, &peer.relay.settings.hostname) {
-        Route::Host(label) => forward::answer(&peer, label, request).await,
-        Route::Relay => Box::pin(control::answer(&peer, request)).await,
-    }
+    let domains_host;
+    let label = match Route::of(&name, &peer.relay.settings) {
+        Route::Host(label) => label,
+        Route::Relay => return Box::pin(control::answer(&peer, request)).await,
+        Route::Domain => {
+            match Box::pin(domains::host_of(&peer.relay, &name, caller_address(request.headers(), &peer))).await {
+                Ok(label) => {
+                    domains_host = label;
+                    domains_host.as_str()
+                }
+                Err(failure) => return peer.relay.metrics.start(None).fail(&peer.relay.faults, &failure),
+            }
+        }
+    };
+    forward::answer(&peer, label, request).await
 }
 
 /// Brings the request into the form that links carry, and returns its `Host`.
@@ -67,7 +98,7 @@ fn join_cookies(headers: &mut HeaderMap) {
 }
 
 /// A `Host` in lower case, without its port, brackets or final dot.
-fn bare_name(host: &str) -> Cow<'_, str> {
+pub fn bare_name(host: &str) -> Cow<'_, str> {
     let name = host.rsplit_once(':').filter(|(_, port)| port.bytes().all(|byte| byte.is_ascii_digit()));
     let name = name.map_or(host, |(name, _)| name);
     let name =
@@ -76,28 +107,21 @@ fn bare_name(host: &str) -> Cow<'_, str> {
     if has_capitals { name.to_ascii_lowercase().into() } else { name.into() }
 }
 
-fn route<'a>(name: &'a str, hostname: &str) -> Route<'a> {
-    match name.strip_suffix(hostname).map(|start| start.strip_suffix('.').ok_or(start)) {
-        Some(Ok(label)) => Route::Host(label),
-        Some(Err("")) => Route::Relay,
-        // Health checks and hosts on a private network know the relay only by its address.
-        _ if name.is_empty() || name.parse::<IpAddr>().is_ok() => Route::Relay,
-        _ => Route::Host(""),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn names_are_routed_in_any_spelling() {
-        let check = |host, expected| assert_eq!(route(&bare_name(host), "relay.test"), expected, "{host}");
-        for host in ["relay.test", "Relay.TEST.:443", "127.0.0.1:8080", "[::1]:8080", "[::1]", ""] {
+        let additional_hosts = vec!["gate.lan".into()];
+        let settings = Settings { hostname: "relay.test".into(), additional_hosts, ..Settings::default() };
+        let check = |host, expected| assert_eq!(Route::of(&bare_name(host), &settings), expected, "{host}");
+        for host in ["relay.test", "Relay.TEST.:443", "127.0.0.1:8080", "[::1]:8080", "[::1]", "", "gate.lan"] {
             check(host, Route::Relay);
         }
         check("ABC.relay.test.:80", Route::Host("abc"));
-        check("abcrelay.test", Route::Host(""));
-        check("abc.relay.test.example", Route::Host(""));
+        check("abc.gate.lan", Route::Host("abc"));
+        check("abcrelay.test", Route::Domain);
+        check("abc.relay.test.example", Route::Domain);
     }
 }

@@ -10,7 +10,7 @@ use ipnet::IpNet;
 
 use crate::atproto::DirectorySettings;
 use crate::identity::{Did, DidKey};
-use crate::settings::{duration, duration_or_zero, hostname, size};
+use crate::settings::{duration, duration_or_zero, hostname, http_url, size};
 
 /// How a [`Relay`](super::Relay) runs. Start from `Settings::default()`.
 #[derive(Debug, Clone, clap::Args)]
@@ -22,6 +22,18 @@ pub struct Settings {
     /// Where callers and hosts connect
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8080", value_parser = listen_address)]
     pub listen: SocketAddr,
+    /// Listen on this unix socket instead of --listen, for a proxy that is then trusted
+    #[arg(long, value_name = "PATH")]
+    pub unix_socket: Option<PathBuf>,
+    /// Other names that the relay answers to as it does to --hostname, or * for all
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = additional_host)]
+    pub additional_hosts: Vec<String>,
+    /// The id of the service in the relay's DID document
+    #[arg(long, value_name = "ID", default_value = "xrpc_relay")]
+    pub service_id: String,
+    /// Close a link when the token that it registered with expires
+    #[arg(long)]
+    pub expire_sessions: bool,
     /// Where /metrics, /healthz, /readyz and the admin API are served; keep it private
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9464", value_parser = listen_address)]
     pub admin_listen: SocketAddr,
@@ -52,12 +64,18 @@ pub struct Settings {
     /// Proxies whose x-forwarded-* headers are believed, as addresses or CIDR blocks
     #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = network)]
     pub trusted_proxies: Vec<IpNet>,
+    /// Trusted proxies begin each connection with a PROXY header, of version 1 or 2
+    #[arg(long)]
+    pub proxy_protocol: bool,
     /// Admit these keys, and these repos as WebRTC listeners [default: any key, unless there is an --operator]
     #[arg(long, value_name = "DID", value_delimiter = ',', value_parser = allowed_did)]
     pub allowed_dids: Vec<Did>,
     /// Whose hosts are admitted besides.
     #[command(flatten)]
     pub trust: crate::trust::TrustSettings,
+    /// Custom domains, and how they get certificates.
+    #[command(flatten)]
+    pub domains: DomainSettings,
     /// Deadlines.
     #[command(flatten)]
     pub timeouts: Timeouts,
@@ -70,6 +88,40 @@ pub struct Settings {
     /// How token issuers are resolved.
     #[command(flatten)]
     pub directory: DirectorySettings,
+}
+
+/// Custom domains, and how they get certificates.
+#[derive(Debug, Clone, clap::Args)]
+#[command(next_help_heading = "Custom domains and certificates")]
+#[non_exhaustive]
+pub struct DomainSettings {
+    /// The DNS server for custom domains [default: the system's]
+    #[arg(long, value_name = "ADDR", value_parser = dns_server)]
+    pub dns_server: Option<SocketAddr>,
+    /// How long an _xrpc record, or its absence, is believed
+    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = duration)]
+    pub domain_refresh: Duration,
+    /// Look-ups of unknown names a second from one address, with ten times as many at once; 0 turns the limit off
+    #[arg(long, value_name = "COUNT", default_value = "10")]
+    pub lookup_rate: u32,
+    /// Get certificates from this ACME server, whose terms you thereby accept
+    #[arg(long, value_name = "URL", value_parser = http_url)]
+    pub acme_directory: Option<url::Url>,
+    /// The contact of the ACME account
+    #[arg(long, value_name = "ADDRESS")]
+    pub acme_email: Option<String>,
+    /// Certificates in PEM to trust for the ACME server, besides the system's
+    #[arg(long, value_name = "FILE")]
+    pub acme_ca_file: Option<PathBuf>,
+    /// Where Caddy asks whether a name may have a certificate; keep it private
+    #[arg(long, value_name = "ADDR", value_parser = listen_address)]
+    pub ask_listen: Option<SocketAddr>,
+    /// Caddy's admin socket; names that Caddy routes then pass the ask too
+    #[arg(long, value_name = "PATH")]
+    pub caddy_admin_socket: Option<PathBuf>,
+    /// Keep a route and an issuer for custom domains in Caddy
+    #[arg(long)]
+    pub caddy_custom_domains: bool,
 }
 
 /// The relay's deadlines.
@@ -153,7 +205,30 @@ impl Settings {
     /// Every way in which the settings contradict each other.
     pub(super) fn conflicts(&self) -> Vec<&'static str> {
         let (has_routes, has_webrtc) = (!self.webrtc_route.is_empty(), self.webrtc_listen.is_some());
+        let (domains, has_socket) = (&self.domains, self.unix_socket.is_some());
+        let (has_acme, keeps_caddy) = (domains.acme_directory.is_some(), domains.caddy_custom_domains);
         let rules = [
+            (
+                has_socket && (has_acme || self.tls_cert_file.is_some()),
+                "--unix-socket carries no TLS; leave certificates to the proxy",
+            ),
+            (has_acme && self.state_dir.is_none(), "--acme-directory needs --state-dir, to keep certificates in"),
+            (
+                !has_acme && (domains.acme_email.is_some() || domains.acme_ca_file.is_some()),
+                "--acme-email and --acme-ca-file need --acme-directory",
+            ),
+            (
+                self.proxy_protocol && !has_socket && self.trusted_proxies.is_empty(),
+                "--proxy-protocol needs --trusted-proxies or --unix-socket",
+            ),
+            (
+                keeps_caddy && !(has_socket && domains.caddy_admin_socket.is_some()),
+                "--caddy-custom-domains needs --unix-socket and --caddy-admin-socket",
+            ),
+            (
+                keeps_caddy && self.hostname.split('.').count() < 3,
+                "--caddy-custom-domains needs a --hostname of three or more labels",
+            ),
             (
                 self.tls_cert_file.is_some() != self.tls_key_file.is_some(),
                 "give both --tls-cert-file and --tls-key-file, or neither",
@@ -182,6 +257,15 @@ fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
         _ => text.parse(),
     };
     address.map_err(|_| "write an address and a port, such as 127.0.0.1:8080 or [::]:8080")
+}
+
+fn dns_server(text: &str) -> Result<SocketAddr, &'static str> {
+    text.parse().map(|address| SocketAddr::new(address, 53)).or_else(|_| listen_address(text))
+}
+
+fn additional_host(text: &str) -> Result<String, String> {
+    let text = text.trim();
+    if text == "*" || text.parse::<std::net::IpAddr>().is_ok() { Ok(text.into()) } else { hostname(text) }
 }
 
 fn allowed_did(text: &str) -> Result<Did, String> {

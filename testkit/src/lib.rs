@@ -2,6 +2,7 @@
 
 pub mod deployed;
 pub mod directory;
+pub mod dns;
 pub mod events;
 pub mod http;
 pub mod listener;

@@ -189,6 +189,10 @@ async fn a_frame_that_cannot_be_routed_closes_the_channel_and_all_it_held_goes()
         channel.send(frame).await?;
         assert_eq!(channel.closed().await?.0, 1008);
     }
+    let (_, mut channel) = stage(&relay).await?;
+    channel.send(publish("x".repeat(300_000).into())).await?;
+    assert_eq!(channel.closed().await?.0, 1009);
+    drop(channel);
     relay.until_metric("keyrelay_event_channels", 0.0).await?;
     relay.until_metric("keyrelay_event_topics", topics).await?;
     until("tasks to end", async || relay.metric("keyrelay_tasks").await <= tasks).await

@@ -2,12 +2,16 @@
 
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a test fails by panicking")]
 
+mod acme;
 mod admin;
 mod admission;
 mod associate;
 mod attestation;
+mod caddy;
 mod commands;
+mod deploy;
 mod docs;
+mod domains;
 mod event_client;
 mod event_gate;
 mod gate;
@@ -24,6 +28,7 @@ mod sign_in;
 mod stand_in;
 mod streams;
 mod support;
+mod swap;
 mod tls;
 mod transparency;
 mod tunnel;

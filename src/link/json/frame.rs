@@ -113,6 +113,16 @@ impl<'a> Frame<'a> {
         serde_json::from_str(text)
     }
 
+    /// The names in an alias frame, whose whole `text` this is.
+    pub fn aliases(&self, text: &str) -> Option<Vec<String>> {
+        #[derive(Deserialize)]
+        struct Alias {
+            hosts: Vec<String>,
+        }
+        let is_alias = *self.r#type == *super::ALIAS && text.len() <= MAX_ALIAS_LEN;
+        Some(is_alias.then(|| serde_json::from_str::<Alias>(text).ok())??.hosts).filter(|hosts| !hosts.is_empty())
+    }
+
     /// What follows the `#` in `$type`; empty for the frames of other methods.
     pub fn kind(&self) -> &str {
         self.r#type.strip_prefix(TYPE_PREFIX).unwrap_or_default()
@@ -160,6 +170,8 @@ impl<'a> HeaderValues<'a> {
         one.into_iter().chain(several).filter_map(|value| serde_json::from_str(value.get()).ok())
     }
 }
+
+const MAX_ALIAS_LEN: usize = 16 * 1024;
 
 /// How many members or items are kept. Parsed, a tiny one takes ten times the room of its text.
 pub const MAX_ITEMS: usize = 1024;

@@ -12,6 +12,8 @@ pub use host_end::HostEnd;
 pub use relay_end::{Sender, open, refuse};
 
 pub const PATH: &str = "/xrpc/com.fedproxy.temp.xrpc.subscribe";
+/// The `$type` of a frame that claims custom domains.
+pub const ALIAS: &str = "com.fedproxy.temp.xrpc.alias";
 
 /// The largest message that deployed hosts and relays read.
 const MAX_FRAME_LEN: usize = 64 << 20;

@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use http::Method;
 use http::header::{ACCESS_CONTROL_ALLOW_ORIGIN, CONTENT_LENGTH, UPGRADE};
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio_websockets::{Message, ServerBuilder};
 
 use super::frame::{Frame, Writer, salvage_request_id};
@@ -38,6 +38,8 @@ struct Mailbox {
     unsent: VecDeque<(u64, Request, Reply)>,
     /// Per link, so that no other host can answer.
     sent: HashMap<u64, Reply>,
+    /// Frames that need no answer, each with the permit that bounds their number.
+    notices: VecDeque<(String, OwnedSemaphorePermit)>,
     driver: Option<Waker>,
 }
 
@@ -60,7 +62,7 @@ pub fn open(socket: Socket, label: &Label, hostname: &str, budgets: Budgets) -> 
     let mailbox = Arc::new(Mutex::new(Mailbox { next_id: rand::random(), ..Mailbox::default() }));
     (
         Sender { mailbox: mailbox.clone(), meter: wire.pulse.meter.clone() },
-        Driver { wire, end: RelayEnd { mailbox, budgets, streams: None, held_up: None } },
+        Driver { wire, end: RelayEnd { mailbox, budgets, streams: None, held_up: None, on_alias: Box::new(drop) } },
     )
 }
 
@@ -90,6 +92,12 @@ impl Sender {
         }
         response.headers_mut().entry(ACCESS_CONTROL_ALLOW_ORIGIN).or_insert(headers::ANY_ORIGIN);
         Ok(response)
+    }
+
+    pub fn notify(&self, frame: String, permit: OwnedSemaphorePermit) {
+        let mut mailbox = self.mailbox.lock();
+        mailbox.notices.push_back((frame, permit));
+        mailbox.driver.take().into_iter().for_each(Waker::wake);
     }
 
     fn enqueue(&self, request: Request, reply: Reply) -> Result<Withdrawal<'_>, SendError> {
@@ -128,6 +136,10 @@ pub struct Driver {
 }
 
 impl Driver {
+    pub fn on_alias(&mut self, claim: Box<dyn Fn(Vec<String>) + Send>) {
+        self.end.on_alias = claim;
+    }
+
     pub async fn run(&mut self, goodbye: &mut oneshot::Receiver<Goodbye>) -> Ended {
         let ended = drive(goodbye, |cx| self.wire.poll_run(cx, &mut self.end)).await;
         self.end.close(match ended {
@@ -146,6 +158,7 @@ struct RelayEnd {
     streams: Option<Box<Streams>>,
     /// A request that pauses are holding up, and since when.
     held_up: Option<(u64, Instant)>,
+    on_alias: Box<dyn Fn(Vec<String>) + Send>,
 }
 
 impl RelayEnd {
@@ -203,6 +216,9 @@ impl End for RelayEnd {
         loop {
             let mut mailbox = self.mailbox.lock();
             let Some((id, request, reply)) = mailbox.unsent.pop_front() else {
+                if let Some((frame, _)) = mailbox.notices.pop_front() {
+                    return Poll::Ready(Message::text(frame));
+                }
                 mailbox.driver = Some(cx.waker().clone());
                 drop(mailbox);
                 // Requests go first, so that no stream can hold up a callback.
@@ -246,6 +262,7 @@ impl End for RelayEnd {
                     _ = reply.send(response::decode(frame).and_then(|it| self.charged(it)).map_err(SendError::from));
                 }
             }
+            Ok(frame) if let Some(names) = frame.aliases(text) => (self.on_alias)(names),
             Ok(frame) => self.streams.iter_mut().for_each(|streams| streams.receive(&frame)),
             Err(_) => {
                 if let Some(reply) = salvage_request_id(text).and_then(|id| self.take_reply(&id)) {

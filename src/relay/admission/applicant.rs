@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use super::{Admitted, Query, SeenToken, authenticate, check_link_rate, check_policy, check_rate, not_spent, refuse};
 use crate::exchange::{ErrorName, Failure, Request, headers};
-use crate::identity::{BASE64, Did, DidKey, HighS};
+use crate::identity::{BASE64, Did, DidKey, EXPIRY_LEEWAY, HighS};
 use crate::link::registration::{NONCE_METHOD, Nonce, Registration, SUBSCRIBE_METHOD, decode_nonce};
 use crate::relay::{State, buffer};
 
@@ -61,7 +61,10 @@ impl Applicant {
             // Nothing else ties the token to this key, so whoever saw it could register another.
             self.token.spend(relay)?;
         }
-        Ok(self.query.admitted(did, self.address, membership))
+        Ok(Admitted {
+            token_expiry: Some(self.token.expiry.saturating_sub(EXPIRY_LEEWAY as u64)),
+            ..self.query.admitted(did, self.address, membership)
+        })
     }
 
     fn check_proof(&self, relay: &State) -> Result<(DidKey, Nonce), Failure> {

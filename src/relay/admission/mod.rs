@@ -9,11 +9,12 @@ use http::request::Parts;
 
 pub use applicant::{Applicant, issue_nonce};
 
+use super::claims::Claims;
 use super::membership::Membership;
 use super::nonce::Nonces;
 use super::rate::AddressRate;
 use super::spent::{SpendError, Spent};
-use super::{Settings, State};
+use super::{Settings, State, domains};
 use crate::events;
 use crate::exchange::{ErrorName, Failure, headers};
 use crate::gate::Unverified;
@@ -54,6 +55,9 @@ impl Admission {
 pub struct Admitted {
     did: Did,
     pub audiences: Box<[Did]>,
+    pub domains: Claims,
+    /// When the token that it registered with expires, as Unix time.
+    pub token_expiry: Option<u64>,
     pub requires_attestation: bool,
     pub address: IpAddr,
     /// Present if an operator stands behind the host.
@@ -77,6 +81,7 @@ struct Query {
     did: String,
     service_auth: Option<String>,
     audiences: Vec<Did>,
+    domains: Claims,
     repo: Option<Did>,
     requires_attestation: bool,
 }
@@ -98,6 +103,12 @@ impl Query {
                     return Err(ErrorName::InvalidRequest.because("a host may declare at most 16 audiences"));
                 }
                 "audience" => query.audiences.push(did()?),
+                "domain" => {
+                    let invalid = || {
+                        ErrorName::InvalidRequest.because("a host may name up to 16 domains, such as app.example.com")
+                    };
+                    domains::parse(&value).filter(|name| query.domains.add(name)).ok_or_else(invalid)?;
+                }
                 "repo" => query.repo = Some(did()?),
                 "require_attestation" => query.requires_attestation = value != "false",
                 "registration" => query.registration = value.into(),
@@ -117,6 +128,8 @@ impl Query {
         Admitted {
             did,
             audiences: self.audiences.into(),
+            domains: self.domains,
+            token_expiry: None,
             requires_attestation: self.requires_attestation,
             address,
             membership,
