@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::callers::{self, Turn};
 use crate::hosts::{self, Hosts};
 use crate::report::{self, Spread};
-use crate::subjects::{Subject, move_to_core};
+use crate::subjects::{Subject, move_to_cores};
 use crate::{Options, workload};
 
 const CONNECTIONS: usize = 64;
@@ -24,13 +24,16 @@ enum Setup {
     HaProxy { origins: usize },
     Relay { transport: Transport, hosts: usize, new_tokens: bool },
     CustomDomain,
+    Hop { entries: usize },
 }
 
-const ROWS: [(&str, Setup); 11] = [
+const ROWS: [(&str, Setup); 13] = [
     ("HAProxy, 1 origin", Setup::HaProxy { origins: 1 }),
     ("HAProxy, 1,000 origins by name", Setup::HaProxy { origins: 1000 }),
     ("json, 1 host, reused token", Setup::Relay { transport: Json, hosts: 1, new_tokens: false }),
     ("json, 1 host, reused token, custom domain", Setup::CustomDomain),
+    ("json, 1 host, reused token, through a hop: both nodes", Setup::Hop { entries: 100 }),
+    ("the same hop, with 100,000 directory entries", Setup::Hop { entries: 100_000 }),
     ("json, 1,000 hosts, reused token", Setup::Relay { transport: Json, hosts: 1000, new_tokens: false }),
     ("json, 1 host, new tokens", Setup::Relay { transport: Json, hosts: 1, new_tokens: true }),
     ("json, 1,000 hosts, new tokens", Setup::Relay { transport: Json, hosts: 1000, new_tokens: true }),
@@ -43,6 +46,7 @@ const ROWS: [(&str, Setup); 11] = [
 struct Row {
     name: &'static str,
     subject: Subject,
+    far_node: Option<Subject>,
     labels: Vec<Label>,
     new_tokens: bool,
     domain: Option<&'static str>,
@@ -53,11 +57,17 @@ struct Row {
 
 impl Row {
     async fn start(options: &Options, name: &'static str, setup: Setup) -> Result<Self> {
+        let mut far_node = None;
         let (subject, labels, new_tokens, _far_end): (_, _, _, Box<dyn Any>) = match setup {
             Setup::HaProxy { origins } => {
                 let origin = hosts::origin().await?;
                 let labels: Vec<_> = (0..origins).map(|_| testkit::new_key().did_key().label()).collect();
                 (Subject::haproxy(origin.address, &labels).await?, labels, false, Box::new(origin))
+            }
+            Setup::Hop { entries } => {
+                let (near, far, nats) = crate::cluster::hop(options, entries).await?;
+                let hosts = Hosts::start(far_node.insert(far).address, Json, 1).await?;
+                (near, hosts.labels.clone(), false, Box::new((hosts, nats)))
             }
             Setup::CustomDomain => {
                 let dns = testkit::dns::Dns::start().await?;
@@ -74,7 +84,7 @@ impl Row {
             }
         };
         let domain = matches!(setup, Setup::CustomDomain).then_some(workload::DOMAIN);
-        Ok(Self { name, subject, labels, new_tokens, domain, _far_end, turns: Vec::new() })
+        Ok(Self { name, subject, far_node, labels, new_tokens, domain, _far_end, turns: Vec::new() })
     }
 
     async fn take_turn(&mut self, length: Duration) -> Result<()> {
@@ -92,12 +102,16 @@ impl Row {
         let mut connections = callers::connect(self.subject.address, CONNECTIONS).await?;
         callers::drive(&mut connections, &reused, usize::MAX, WARM_UP).await?;
 
-        let before = self.subject.process.cpu_time()?;
+        let before = self.cpu_time()?;
         let (requests, limit) = new.as_ref().map_or((&reused, usize::MAX), |new| (new, new.len()));
         let turn = callers::drive(&mut connections, requests, limit, length).await?;
-        let cpu = (self.subject.process.cpu_time()? - before).as_secs_f64() * 1e6 / turn.latencies.len() as f64;
+        let cpu = (self.cpu_time()? - before).as_secs_f64() * 1e6 / turn.latencies.len() as f64;
         self.turns.push((turn, cpu));
         Ok(())
+    }
+
+    fn cpu_time(&self) -> Result<Duration> {
+        self.far_node.iter().chain([&self.subject]).map(|subject| subject.process.cpu_time()).sum()
     }
 
     fn spread(&self, figure: impl Fn(&Turn, f64) -> f64) -> Spread {
@@ -154,7 +168,7 @@ fn verification_costs() -> Result<[f64; 2]> {
     };
     let signed = (0..COUNT).map(sign).collect::<Result<Vec<_>>>()?;
     // On the relay's core, since the two may differ in speed.
-    move_to_core(0)?;
+    move_to_cores(&[0])?;
     let started = Instant::now();
     ensure!(signed.iter().all(|(message, signature, _)| key.did_key().verifies(message, signature, HighS::Accept)));
     let bare = started.elapsed();
@@ -162,5 +176,5 @@ fn verification_costs() -> Result<[f64; 2]> {
         attestation::verify(&serde_json::from_str(record)?, &repo)?;
     }
     let costs = [bare, started.elapsed() - bare].map(|time| time.as_secs_f64() * 1e6 / f64::from(COUNT));
-    move_to_core(1).map(|()| costs)
+    move_to_cores(&[1]).map(|()| costs)
 }

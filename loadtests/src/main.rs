@@ -5,6 +5,7 @@ mod bulk;
 mod callbacks;
 mod callers;
 mod churn;
+mod cluster;
 mod events;
 mod hosts;
 mod memory;
@@ -53,6 +54,7 @@ enum Part {
     Operator,
     FanOut,
     Filters,
+    ClusterFaults,
 }
 
 impl Options {
@@ -69,7 +71,7 @@ impl Options {
 async fn main() -> Result<()> {
     let options = Options::parse();
     rlimit::increase_nofile_limit(u64::MAX)?;
-    subjects::move_to_core(1)?;
+    subjects::move_to_cores(&[1])?;
     for part in if options.parts.is_empty() { Part::value_variants() } else { &options.parts } {
         match part {
             Part::Callbacks => callbacks::run(&options).await?,
@@ -80,6 +82,7 @@ async fn main() -> Result<()> {
             Part::Operator => operator::run(&options).await?,
             Part::FanOut => events::fan_out(&options).await?,
             Part::Filters => events::filters(&options).await?,
+            Part::ClusterFaults => cluster::faults(&options).await?,
             Part::Idle => memory::idle_hosts(&options).await?,
             Part::Stalled => memory::stalled_host(&options).await?,
         }

@@ -13,10 +13,10 @@ use testkit::process::Process;
 use crate::Options;
 
 /// Pins this thread, and the programs that it starts from now on.
-pub fn move_to_core(core: usize) -> Result<()> {
-    let mut cores = rustix::thread::CpuSet::new();
-    cores.set(core);
-    rustix::thread::sched_setaffinity(None, &cores).context("the load tests need two cores")
+pub fn move_to_cores(cores: &[usize]) -> Result<()> {
+    let mut set = rustix::thread::CpuSet::new();
+    cores.iter().for_each(|&core| set.set(core));
+    rustix::thread::sched_setaffinity(None, &set).context("the load tests need two cores")
 }
 
 pub struct Subject {

@@ -18,20 +18,19 @@ mod web;
 use std::path::Path;
 use std::sync::Arc;
 
-use http::StatusCode;
-use parking_lot::Mutex;
-use serde_json::{Value, json};
-use tokio::sync::Semaphore;
-use tokio::time::timeout;
-
 pub use browser::BrowserSignIn;
 pub use credentials::Credentials;
 use credentials::{Method, Secret};
 pub use error::AccountError;
 pub use file::AccountFile;
 use file::LOCK_PATIENCE;
+use http::StatusCode;
+use parking_lot::Mutex;
 pub use qr::{QR_SERVICE, QrSignIn, qr_client_id};
+use serde_json::{Value, json};
 pub use sign_in::{AccountName, Home, SignIn};
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
 pub use transfer::Transfer;
 use web::{Reply, Web};
 

@@ -110,7 +110,9 @@ fn table(hosts: &Value) -> String {
         let number = |name: &str| host[name].as_u64().unwrap_or_default();
         let link = text(&host["transport"]) + if host["serving"] == true { "" } else { " (stand-by)" };
         let age = humantime::format_duration(Duration::from_secs(number("ageSeconds"))).to_string().replace(' ', "");
-        let [received, sent] = ["bytesIn", "bytesOut"].map(|name| ByteSize(number(name)).to_string());
+        let [received, sent] = ["bytesIn", "bytesOut"]
+            .map(|name| host[name].as_u64().map_or("-".into(), |bytes| ByteSize(bytes).to_string()));
+        let link = host["node"].as_str().iter().fold(link, |link, node| format!("{link} at {node}"));
         [text(&host["did"]), link, text(&host["address"]), age, text(&host["openRequests"]), received, sent]
     };
     let heading = ["DID", "LINK", "ADDRESS", "AGE", "OPEN", "IN", "OUT"].map(String::from);

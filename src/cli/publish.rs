@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anyhow::{Context, Result, ensure};
-use futures_util::TryStreamExt;
+use futures_util::future::{FusedFuture, OptionFuture};
+use futures_util::{FutureExt, TryStreamExt};
 use keyrelay::events::{EventName, Events, Trouble};
 use keyrelay::identity::Did;
 use serde_json::value::RawValue;
@@ -15,6 +16,7 @@ use super::client_args::EventArgs;
 use super::process;
 
 const MAX_LINE_LEN: usize = 16 << 20;
+const PATIENCE_AFTER_SIGNAL: std::time::Duration = std::time::Duration::from_secs(3);
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("declared").required(true).multiple(true))]
@@ -80,14 +82,22 @@ pub async fn run(args: Args) -> Result<()> {
         }
         anyhow::Ok(())
     };
+    let mut stop = std::pin::pin!(process::shutdown_signal()?.fuse());
     let outcome = tokio::select! {
         biased;
         stopped = &mut connection => return Ok(stopped??),
-        () = process::shutdown_signal()? => Ok(()),
+        () = &mut stop => Ok(()),
         outcome = read => outcome,
     };
     drop(events);
-    connection.await??;
+    let give_up = async {
+        OptionFuture::from((!stop.is_terminated()).then_some(&mut stop)).await;
+        tokio::time::sleep(PATIENCE_AFTER_SIGNAL).await;
+    };
+    tokio::select! {
+        stopped = connection => stopped??,
+        () = give_up => anyhow::bail!("stopped before the relay had confirmed everything"),
+    }
     ensure!(faults.load(Relaxed) == 0, "some events were not published, or may have been lost");
     outcome
 }

@@ -54,6 +54,6 @@ pub async fn run(args: Args) -> Result<()> {
         }
         output.flush().context("cannot write to standard output")?;
     }
-    drop((batches, events));
-    Ok(connection.await??)
+    // The watch ends by itself only when the connection does.
+    if batches.take_result().is_some() { Ok(()) } else { Ok(connection.await??) }
 }

@@ -7,16 +7,15 @@ pub mod doctor;
 mod relay_url;
 pub(crate) mod tunnel;
 
+use std::time::Duration;
+
 pub use admin::{Admin, AdminError};
 pub(crate) use attempt::{DialError, expect, in_time, unexpected};
 pub use caller::{CallError, Caller, Destination, Target};
 pub use relay_url::RelayUrl;
-pub use tunnel::{Tunnel, TunnelError};
-
-use std::time::Duration;
-
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+pub use tunnel::{Tunnel, TunnelError};
 use url::Url;
 
 use crate::atproto::{AddressGuard, is_localhost};

@@ -21,10 +21,9 @@ use crate::exchange::websocket;
 use crate::identity::{Did, Grant};
 use crate::link::Ended;
 use crate::link::wire::{End, Wire, frame_text};
-use crate::text::excerpt;
+use crate::text::{excerpt, size};
 
 const MAX_MESSAGE_LEN: usize = 64 << 20;
-const LARGE_SUBSCRIPTION_LEN: usize = 16 * 1024;
 /// How long one unread watch may hold up the others, before it misses events instead.
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -62,6 +61,7 @@ struct ClientEnd {
     /// From the last message, for watches that have not taken them yet.
     incoming: VecDeque<(u64, Notice)>,
     waiting: Option<Pin<Box<Sleep>>>,
+    max_frame: usize,
     has_said_goodbye: bool,
 }
 
@@ -76,6 +76,7 @@ pub async fn run(settings: Builder, commands: mpsc::Receiver<Command>) -> Result
         outgoing,
         incoming,
         waiting: None,
+        max_frame: 0,
         has_said_goodbye: false,
     };
     let mut backoff = Backoff::default();
@@ -83,7 +84,8 @@ pub async fn run(settings: Builder, commands: mpsc::Receiver<Command>) -> Result
         let opened = in_time(open(&client, &end.settings)).await;
         let was_open = opened.is_ok();
         let reason = match opened {
-            Ok(mut wire) => {
+            Ok((mut wire, max_frame)) => {
+                end.max_frame = max_frame;
                 let again = end.watches.iter().map(|(&id, watching)| watching.frame("subscribe", id));
                 end.outgoing = end.declarations.values().cloned().chain(again).collect();
                 let since = Instant::now();
@@ -92,10 +94,6 @@ pub async fn run(settings: Builder, commands: mpsc::Receiver<Command>) -> Result
                 backoff.note_link_lasted(since.elapsed());
                 match ended {
                     Ended::There { code: 1000, .. } if end.has_said_goodbye => return Ok(()),
-                    Ended::There { code: 1009, .. } => {
-                        end.refuse_oversized_watches();
-                        "a frame is over the relay's size limit".to_owned()
-                    }
                     other => other.to_string(),
                 }
             }
@@ -111,7 +109,7 @@ pub async fn run(settings: Builder, commands: mpsc::Receiver<Command>) -> Result
     }
 }
 
-async fn open(client: &reqwest::Client, settings: &Builder) -> Result<Wire, DialError> {
+async fn open(client: &reqwest::Client, settings: &Builder) -> Result<(Wire, usize), DialError> {
     let request = client.get(settings.relay.endpoint(PATH)).headers(websocket::request_headers());
     let socket = expect(StatusCode::SWITCHING_PROTOCOLS, request).await?.upgrade().await?;
     let mut wire = Wire::as_client(Box::new(socket), MAX_MESSAGE_LEN);
@@ -125,7 +123,7 @@ async fn open(client: &reqwest::Client, settings: &Builder) -> Result<Wire, Dial
     wire.queue(Message::text(card.to_string()));
     let answer = wire.next_frame().await?;
     match frame_text(&answer).and_then(|text| serde_json::from_str::<Frame<'_>>(text).ok()) {
-        Some(frame) if frame.r#type == "welcome" => Ok(wire),
+        Some(frame) if frame.r#type == "welcome" => Ok((wire, frame.max_frame.unwrap_or(usize::MAX))),
         Some(Frame { message: Some(reason), .. }) => Err(DialError::refusal(excerpt(&reason))),
         _ => Err(DialError::Passing("the relay's first frame is malformed".into())),
     }
@@ -158,17 +156,13 @@ impl ClientEnd {
         }
     }
 
-    /// Sent again, such a subscription would close every later channel too.
-    fn refuse_oversized_watches(&mut self) {
-        let is_suspect = |id: &u64, it: &mut Watching| {
-            it.position.is_none() && it.frame("subscribe", *id).len() > LARGE_SUBSCRIPTION_LEN
-        };
-        for (_, watching) in self.watches.extract_if(.., is_suspect) {
-            _ = watching
-                .notices
-                .get_ref()
-                .map(|it| it.try_send(Notice::Refused("the subscription is too large".into())));
-        }
+    /// Refuses a frame as the relay would, but without losing the channel and all that follows on it.
+    fn refuse_oversized(&mut self, frame: &str) -> Option<()> {
+        let frame: Frame<'_> = serde_json::from_str(frame).ok()?;
+        let message = format!("it is over the relay's limit of {}", size(self.max_frame));
+        let refusal =
+            json!({"type": "refused", "of": frame.r#type, "event": frame.event, "tag": frame.tag, "message": message});
+        self.take(serde_json::from_str(&refusal.to_string()).ok()?)
     }
 
     fn take(&mut self, frame: Frame<'_>) -> Option<()> {
@@ -181,7 +175,10 @@ impl ClientEnd {
         let position = (frame.run.clone(), frame.seq);
         let has_seen_events = |(run, seq): &(Option<String>, u64)| run.is_some() && *seq > 0;
         let (has_missed, notice) = match &*frame.r#type {
-            "subscribed" => (watching.position.as_ref().is_some_and(|last| *last != position), Notice::Subscribed),
+            "subscribed" => (
+                watching.position.as_ref().is_some_and(|last| *last != position || position.0.is_none()),
+                Notice::Subscribed,
+            ),
             "event" => {
                 let Subscription { publisher, event, .. } = &watching.subscription;
                 let data = frame.data.unwrap_or(serde_json::value::RawValue::NULL).to_owned();
@@ -236,7 +233,13 @@ impl End for ClientEnd {
     fn poll_outgoing(&mut self, cx: &mut Context<'_>) -> Poll<Message> {
         loop {
             if let Some(frame) = self.outgoing.pop_front() {
-                return Poll::Ready(Message::text(frame));
+                if frame.len() <= self.max_frame {
+                    return Poll::Ready(Message::text(frame));
+                }
+                self.refuse_oversized(&frame);
+                // The refusal may have a watch to go to.
+                cx.waker().wake_by_ref();
+                continue;
             }
             match ready!(self.commands.poll_recv(cx)) {
                 Some(command) => self.obey(command),

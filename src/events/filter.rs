@@ -1,9 +1,10 @@
 //! Filters, and an index in which those that do not match cost a publish nothing.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashMap;
-use serde_json::{Map, Value};
+use serde_json::Value;
+use serde_json::value::RawValue;
 
 pub const MAX_MEMBERS: usize = 16;
 
@@ -14,10 +15,14 @@ pub struct Members(BTreeSet<Box<str>>);
 impl Members {
     /// Nothing unless `json` is an object.
     pub fn parse(json: &str) -> Option<Self> {
-        let object: Map<String, Value> = serde_json::from_str(json).ok()?;
-        let as_text = |(name, mut value)| {
-            level_numbers(&mut value);
-            format!("{}:{value}", Value::String(name)).into()
+        let object: BTreeMap<String, &RawValue> = serde_json::from_str(json).ok()?;
+        let as_text = |(name, raw): (String, &RawValue)| {
+            // Half a surrogate pair, or a vast number, is JSON that no `Value` holds.
+            let value = serde_json::from_str(raw.get()).map(|mut value| {
+                level_numbers(&mut value);
+                value.to_string()
+            });
+            format!("{}:{}", Value::String(name), value.as_deref().unwrap_or(raw.get())).into()
         };
         Some(Self(object.into_iter().map(as_text).collect()))
     }

@@ -58,6 +58,7 @@ pub struct Frame<'a> {
     pub run: Option<String>,
     #[serde(default)]
     pub seq: u64,
+    pub max_frame: Option<usize>,
 }
 
 /// The members of a subscription that mean nothing.

@@ -1,11 +1,13 @@
 //! Who has declared which event, and who watches it.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::filter::{Index, Members};
@@ -15,12 +17,28 @@ use crate::exchange::Charge;
 use crate::text::one_line;
 
 type TopicName = (Box<str>, EventName);
+/// The DIDs that may watch.
+pub type Guard = HashSet<Box<str>>;
+type Tap = Box<dyn Fn(Option<(&Report<'_>, &str)>) + Send + Sync>;
+
+/// How an event stands, for other nodes. The latest data goes with it.
+#[derive(Serialize, Deserialize)]
+pub struct Report<'a> {
+    pub publisher: Cow<'a, str>,
+    pub event: Cow<'a, str>,
+    pub run: Cow<'a, str>,
+    pub seq: u64,
+    pub guard: Cow<'a, Option<Guard>>,
+    pub has_ended: bool,
+}
 
 #[derive(Default)]
 pub struct Hub {
     /// A topic lives while a declaration or a subscription holds it.
     topics: Mutex<HashMap<TopicName, Weak<Topic>>>,
     next_id: AtomicU64,
+    /// In a cluster, hears of all that this node's channels declare and publish.
+    pub tap: OnceLock<Tap>,
     pub published: AtomicU64,
     pub delivered: AtomicU64,
 }
@@ -29,6 +47,8 @@ pub struct Hub {
 pub struct Peer {
     pub did: Box<str>,
     pub outbox: Arc<Outbox>,
+    /// Whether it is a channel of this node, and no stand-in.
+    pub is_local: bool,
 }
 
 /// One publisher's one event.
@@ -49,7 +69,7 @@ struct Source {
     id: u64,
     peer: Arc<Peer>,
     /// Absent for a public event.
-    guard: Option<HashSet<Box<str>>>,
+    guard: Option<Guard>,
     run: String,
     seq: u64,
     /// The latest frame, and where its data begins.
@@ -81,6 +101,21 @@ impl Hub {
         })
     }
 
+    fn all_topics(&self) -> Vec<Arc<Topic>> {
+        self.topics.lock().values().filter_map(Weak::upgrade).collect()
+    }
+
+    /// The DIDs that have declared an event.
+    pub fn publishers(&self) -> Vec<Box<str>> {
+        self.all_topics().iter().filter(|topic| topic.is_declared()).map(|topic| topic.name.0.clone()).collect()
+    }
+
+    pub fn report_all(&self) {
+        for topic in self.all_topics() {
+            topic.state.lock().source.iter().for_each(|source| topic.report(source, false));
+        }
+    }
+
     pub fn topic_count(&self) -> usize {
         self.topics.lock().len()
     }
@@ -109,6 +144,20 @@ impl Topic {
         peer.outbox.push(&frame.as_bytes()[..frame.len() - 1], ending);
     }
 
+    fn report(&self, source: &Source, has_ended: bool) {
+        if let Some(tap) = self.hub.tap.get().filter(|_| source.peer.is_local) {
+            let (publisher, event, run) =
+                ((*self.name.0).into(), self.name.1.as_str().into(), source.run.as_str().into());
+            let report =
+                Report { publisher, event, run, seq: source.seq, guard: Cow::Borrowed(&source.guard), has_ended };
+            tap(Some((&report, &source.latest.0[source.latest.1..])));
+        }
+    }
+
+    pub fn is_declared(&self) -> bool {
+        self.state.lock().source.is_some()
+    }
+
     fn refuse_guarded(&self, peer: &Peer, ending: &str) {
         self.tell(
             peer,
@@ -118,7 +167,7 @@ impl Topic {
     }
 
     /// Makes `peer` the source. `held` counts the latest value.
-    pub fn declare(self: Arc<Self>, peer: &Arc<Peer>, guard: Option<HashSet<Box<str>>>, held: Charge) -> Declaration {
+    pub fn declare(self: Arc<Self>, peer: &Arc<Peer>, guard: Option<Guard>, held: Charge) -> Declaration {
         let (id, state) = (self.hub.next_id.fetch_add(1, Relaxed), &mut *self.state.lock());
         let source = match state.source.take() {
             Some(own) if Arc::ptr_eq(&own.peer, peer) => Source { id, guard, ..own },
@@ -139,6 +188,7 @@ impl Topic {
             }
             stays
         });
+        self.report(&source, false);
         state.source = Some(source);
         Declaration { topic: self.clone(), id }
     }
@@ -182,7 +232,7 @@ impl Topic {
 
 /// The right to publish, which ends on drop.
 pub struct Declaration {
-    topic: Arc<Topic>,
+    pub topic: Arc<Topic>,
     id: u64,
 }
 
@@ -216,6 +266,7 @@ impl Declaration {
         });
         source.held.set(frame.len());
         source.latest = (frame, data_at);
+        self.topic.report(source, false);
         hub.published.fetch_add(1, Relaxed);
         hub.delivered.fetch_add(count, Relaxed);
         Ok(())
@@ -224,7 +275,8 @@ impl Declaration {
 
 impl Drop for Declaration {
     fn drop(&mut self) {
-        self.topic.state.lock().source.take_if(|source| source.id == self.id);
+        let mut state = self.topic.state.lock();
+        state.source.take_if(|source| source.id == self.id).iter().for_each(|source| self.topic.report(source, true));
     }
 }
 

@@ -9,7 +9,7 @@ use tokio_websockets::Message;
 
 use super::filter::{MAX_MEMBERS, Members};
 use super::frame::{EventName, Frame, masked, unknown_members};
-use super::hub::{Declaration, Hub, Peer, Subscribed, ending};
+use super::hub::{Declaration, Guard, Hub, Peer, Subscribed, ending};
 use crate::exchange::{Budget, Charge};
 use crate::identity::Did;
 use crate::link::Goodbye;
@@ -56,7 +56,7 @@ pub struct Session<'a, L> {
     held: Arc<Budget>,
     /// Takes the name of a fault that the peer may repeat, and its detail.
     log: L,
-    declarations: HashMap<String, (Declaration, Charge)>,
+    declarations: HashMap<String, (Declaration, Option<Guard>, Charge)>,
     subscriptions: BTreeMap<Key, (Subscribed, Charge)>,
     turn: usize,
     /// Set when the channel is to close.
@@ -80,12 +80,9 @@ impl<'a, L: Fn(&'static str, &str)> Session<'a, L> {
     fn handle(&mut self, text: &str) -> Option<()> {
         let frame: Frame<'_> = serde_json::from_str(text).ok()?;
         let outcome = match (&*frame.r#type, frame.event.as_deref(), frame.publisher.as_deref()) {
-            ("publish", Some(event), _) => match self.declarations.get(event) {
-                Some((declaration, _)) => {
-                    declaration.publish(frame.data.map_or("null", |data| data.get())).map_err(String::from)
-                }
-                None => Err("the event has not been declared on this channel".into()),
-            },
+            ("publish", Some(event), _) => {
+                self.publish(event, frame.data.map_or("null", |data| data.get())).map_err(String::from)
+            }
             ("declare", Some(event), _) => self.declare(event, &frame, text.len()),
             ("subscribe", Some(_), Some(_)) => self.subscribe(&frame, text),
             ("unsubscribe", Some(_), Some(_)) => self.unsubscribe(&frame, text),
@@ -112,6 +109,19 @@ impl<'a, L: Fn(&'static str, &str)> Session<'a, L> {
         if charge.fits() { Ok(charge) } else { Err("the relay has no room for more from this channel".into()) }
     }
 
+    fn publish(&mut self, event: &str, data: &str) -> Result<(), &'static str> {
+        let (declaration, guard, _) =
+            self.declarations.get_mut(event).ok_or("the event has not been declared on this channel")?;
+        match declaration.publish(data) {
+            // The channel that took the event over has gone.
+            Err(_) if !declaration.topic.is_declared() => {
+                *declaration = declaration.topic.clone().declare(&self.peer, guard.clone(), Charge::new(&self.held));
+                declaration.publish(data)
+            }
+            outcome => outcome,
+        }
+    }
+
     fn declare(&mut self, event: &str, frame: &Frame<'_>, frame_len: usize) -> Result<(), String> {
         let name: EventName = event.parse().map_err(|error| format!("{error}"))?;
         if !self.may_publish {
@@ -125,8 +135,9 @@ impl<'a, L: Fn(&'static str, &str)> Session<'a, L> {
                 .ok_or("guard must be a list of at most 256 DIDs")
         });
         let (guard, charge) = (guard.transpose()?, self.charge(frame_len)?);
-        let declaration = self.hub.topic(&self.peer.did, &name).declare(&self.peer, guard, Charge::new(&self.held));
-        self.declarations.insert(event.to_owned(), (declaration, charge));
+        let declaration =
+            self.hub.topic(&self.peer.did, &name).declare(&self.peer, guard.clone(), Charge::new(&self.held));
+        self.declarations.insert(event.to_owned(), (declaration, guard, charge));
         self.peer.outbox.send(&json!({"type": "declared", "event": event}));
         Ok(())
     }

@@ -9,7 +9,16 @@ use super::{Response, headers, respond_error};
 
 /// The kinds of failure.
 #[derive(
-    Debug, Clone, Copy, PartialEq, Eq, strum::IntoStaticStr, strum::Display, strum::VariantArray, strum::EnumCount,
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    strum::IntoStaticStr,
+    strum::Display,
+    strum::EnumString,
+    strum::VariantArray,
+    strum::EnumCount,
 )]
 #[non_exhaustive]
 pub enum ErrorName {
@@ -39,6 +48,8 @@ pub enum ErrorName {
     HostBusy,
     /// 503: the issuer's DID document could not be fetched. Nothing was sent.
     IdentityUnavailable,
+    /// 503: this node cannot do that now, because it is leaving its cluster or cannot reach NATS.
+    ClusterUnavailable,
     /// 504: the host did not answer in time.
     HostTimeout,
 }
@@ -56,7 +67,9 @@ impl ErrorName {
             Self::UnsupportedByHost => StatusCode::UNPROCESSABLE_ENTITY,
             Self::RateLimited => StatusCode::TOO_MANY_REQUESTS,
             Self::LinkLost | Self::BadHostResponse => StatusCode::BAD_GATEWAY,
-            Self::HostOffline | Self::HostBusy | Self::IdentityUnavailable => StatusCode::SERVICE_UNAVAILABLE,
+            Self::HostOffline | Self::HostBusy | Self::IdentityUnavailable | Self::ClusterUnavailable => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
             Self::HostTimeout => StatusCode::GATEWAY_TIMEOUT,
         }
     }

@@ -8,6 +8,8 @@ use super::{Body, ErrorName, Failure, Response, respond};
 /// The verified issuer of a callback's token.
 pub const RELAY_CALLER: HeaderName = HeaderName::from_static("x-relay-caller");
 pub const RELAY_ERROR: HeaderName = HeaderName::from_static("x-relay-error");
+/// On a request of the relay's own, which asks the host to make a new link.
+pub const RELAY_MOVE: HeaderName = HeaderName::from_static("x-relay-move");
 pub const RELAY_REQUEST_ID: HeaderName = HeaderName::from_static("x-relay-request-id");
 pub const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 pub const FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");

@@ -8,14 +8,13 @@ mod http1;
 mod socket;
 pub(crate) mod websocket;
 
-use bytes::Bytes;
-use http::StatusCode;
-use http::header::{ACCESS_CONTROL_ALLOW_ORIGIN, CONTENT_TYPE};
-
 pub(crate) use body::Takeover;
 pub use body::{Body, BodyError};
 pub(crate) use budget::{Budget, Charge};
+use bytes::Bytes;
 pub use failure::{ErrorName, Failure};
+use http::StatusCode;
+use http::header::{ACCESS_CONTROL_ALLOW_ORIGIN, CONTENT_TYPE};
 pub(crate) use http1::Http1Client;
 pub use socket::{Io, Socket};
 pub(crate) use socket::{Observed, Observer, prepend, reset, splice};

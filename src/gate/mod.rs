@@ -6,9 +6,8 @@ mod verifier;
 
 use std::sync::Arc;
 
-use http::{HeaderMap, HeaderValue};
-
 pub use callback::{Callback, EVENT_SERVICE, MARKET_SERVICE};
+use http::{HeaderMap, HeaderValue};
 pub(crate) use verifier::Unverified;
 use verifier::Verifier;
 
@@ -41,6 +40,13 @@ pub(crate) struct Credential {
     /// The stamp, or why the signature could not be checked.
     caller: Result<HeaderValue, Failure>,
     document: Option<Arc<Resolved>>,
+}
+
+impl Credential {
+    pub fn is_for_domain(&self, name: &str) -> bool {
+        let mut names = self.audiences.iter().filter_map(|audience| name_in_did_web(audience.split('#').next()?));
+        names.any(|named| named.eq_ignore_ascii_case(name))
+    }
 }
 
 /// Whom an `aud` names, seen from one host.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use http::header::HOST;
 use http::{HeaderValue, StatusCode};
+use tokio::sync::Notify;
 
 use super::Host;
 use super::document::Document;
@@ -18,6 +19,8 @@ pub struct Front<H> {
     document: Document,
     name: Option<HeaderValue>,
     relay_has_gate: bool,
+    /// The relay has asked for a new link, since this one's node is leaving.
+    pub must_move: Notify,
     /// For a host that wants verified callbacks from a relay that cannot give them.
     own_gate: Option<Box<OwnGate>>,
 }
@@ -45,7 +48,7 @@ impl<H> Front<H> {
             }))
         };
         let name = host.url().split_once("://").and_then(|(_, name)| name.parse().ok());
-        Ok(Self { handler, document: Document::of(host), name, relay_has_gate, own_gate })
+        Ok(Self { handler, document: Document::of(host), name, relay_has_gate, must_move: Notify::new(), own_gate })
     }
 }
 
@@ -54,6 +57,9 @@ impl<H: Handler> Handler for Front<H> {
         if !self.relay_has_gate {
             // Such a relay passes on whatever a caller wrote.
             headers::remove_where(request.headers_mut(), headers::is_relays_own);
+        } else if request.headers().contains_key(headers::RELAY_MOVE) {
+            self.must_move.notify_one();
+            return Response::default();
         }
         if let Some(name) = &self.name {
             // A stream on the `json` link comes without one.

@@ -13,11 +13,10 @@ mod tcp;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio_util::sync::CancellationToken;
-
 pub use inbox::{Delivery, Inbox};
 pub use origin::{Origin, OriginUrl};
 pub use tcp::{TcpTarget, WithTcp};
+use tokio_util::sync::CancellationToken;
 
 use crate::account::Account;
 use crate::atproto::DirectorySettings;
@@ -176,6 +175,7 @@ impl Host {
     /// Adds what the host declares to the URL that opens its link.
     fn with_policy(&self, mut url: url::Url) -> url::Url {
         url.query_pairs_mut()
+            .append_pair("can_move", "true")
             .extend_pairs(self.repo.iter().map(|did| ("repo", did.as_str())))
             .extend_pairs(self.requires_attestation.then_some(("require_attestation", "true")))
             .extend_pairs(self.domains.iter().map(|name| ("domain", name)))

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
@@ -33,7 +34,7 @@ pub async fn run(host: &Host, handler: Arc<impl Handler>, stop: &CancellationTok
                         (link.transport(), link.relay_has_gate(), stop.child_token());
                     let front = Arc::new(Front::new(host, handler.clone(), relay_has_gate)?);
                     replaced.retain(|link: &AbortOnDropHandle<_>| !link.is_finished());
-                    let serving = links.spawn(link.serve(front, drain.clone().cancelled_owned()));
+                    let serving = links.spawn(link.serve(front.clone(), drain.clone().cancelled_owned()));
                     let serving = replaced.push_mut(AbortOnDropHandle::new(serving));
                     (host.on_event)(Event::Connected { transport, relay_has_gate });
                     let since = Instant::now();
@@ -41,6 +42,11 @@ pub async fn run(host: &Host, handler: Arc<impl Handler>, stop: &CancellationTok
                         ended = serving => {
                             backoff.note_link_lasted(since.elapsed());
                             ended.map_or_else(|error| error.to_string(), |ended| ended.to_string())
+                        }
+                        // The relay closes the old link, since only it knows what is still on its way.
+                        elsewhere = front.must_move.notified().then(|()| dial_until_linked(&dialer)) => {
+                            dialled = Ok(elsewhere);
+                            continue;
                         }
                         better = upgrade(&dialer), if host.transport.is_none() && transport == Transport::Json => {
                             drain.cancel();
@@ -66,6 +72,16 @@ pub async fn run(host: &Host, handler: Arc<impl Handler>, stop: &CancellationTok
     links.close();
     links.wait().await;
     Ok(())
+}
+
+async fn dial_until_linked(dialer: &Dialer<'_>) -> HostLink {
+    let mut backoff = Backoff::default();
+    loop {
+        match dialer.dial().await {
+            Ok(link) => return link,
+            Err(_) => sleep(backoff.next_pause()).await,
+        }
+    }
 }
 
 /// Completes when an `h2` link can be had after all.

@@ -11,6 +11,8 @@ mod syntax;
 mod token;
 
 pub use at_uri::{AtUri, StrongRef};
+use base64::alphabet;
+use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 pub use cbor::{NotEncodable, record_cid};
 pub use did_key::{Curve, DidKey, DidKeyError, HighS};
 pub use key_text::KeyTextError;
@@ -20,9 +22,6 @@ pub(crate) use syntax::is_dns_label;
 pub use syntax::{Did, Nsid, SyntaxError};
 pub(crate) use token::EXPIRY_LEEWAY;
 pub use token::{Grant, Token, TokenError, unix_time};
-
-use base64::alphabet;
-use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 
 const ANY_PADDING: GeneralPurposeConfig =
     GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent);

@@ -4,6 +4,7 @@
 
 mod driver;
 pub(crate) mod h2;
+pub(crate) mod hop;
 pub(crate) mod json;
 mod liveness;
 pub(crate) mod registration;
@@ -34,6 +35,7 @@ pub(crate) enum Link {
     Json(json::Sender),
     H2(h2::Sender),
     WebRtc(Box<webrtc::Sender>),
+    Hop(hop::Sender),
 }
 
 pub(crate) enum SendError {
@@ -54,7 +56,12 @@ impl Link {
             Self::Json(_) => Transport::Json,
             Self::H2(_) => Transport::H2,
             Self::WebRtc(_) => Transport::WebRtc,
+            Self::Hop(sender) => sender.transport,
         }
+    }
+
+    pub fn is_local(&self) -> bool {
+        !matches!(self, Self::Hop(_))
     }
 
     /// Whether the link takes new requests. Once it has returned one unsent, it does not.
@@ -63,15 +70,17 @@ impl Link {
             Self::Json(sender) => sender.is_open(),
             Self::H2(sender) => sender.is_open(),
             Self::WebRtc(sender) => sender.is_open(),
+            Self::Hop(sender) => sender.is_open(),
         }
     }
 
-    /// Bytes received and sent so far.
-    pub fn traffic(&self) -> (u64, u64) {
+    /// Bytes received and sent so far, if this node holds the link.
+    pub fn traffic(&self) -> Option<(u64, u64)> {
         match self {
-            Self::Json(sender) => sender.meter.traffic(),
-            Self::H2(sender) => sender.meter.traffic(),
-            Self::WebRtc(sender) => sender.channels.meter.traffic(),
+            Self::Json(sender) => Some(sender.meter.traffic()),
+            Self::H2(sender) => Some(sender.meter.traffic()),
+            Self::WebRtc(sender) => Some(sender.channels.meter.traffic()),
+            Self::Hop(_) => None,
         }
     }
 
@@ -81,6 +90,7 @@ impl Link {
             Self::Json(sender) => sender.send(request).await,
             Self::H2(sender) => sender.send(request).await,
             Self::WebRtc(sender) => Box::pin(sender.send(request)).await,
+            Self::Hop(sender) => Box::pin(sender.send(request)).await,
         }
     }
 }

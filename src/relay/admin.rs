@@ -13,7 +13,12 @@ pub async fn answer(peer: Arc<Peer>, request: Request) -> Response {
     let relay = &peer.relay;
     let mut response = match request.uri().path() {
         "/metrics" => respond(StatusCode::OK, relay.metrics.render(relay)),
-        "/readyz" if relay.draining.is_cancelled() => respond(StatusCode::SERVICE_UNAVAILABLE, "shutting down\n"),
+        "/readyz" if relay.leaving.is_cancelled() => respond(StatusCode::SERVICE_UNAVAILABLE, "shutting down\n"),
+        "/readyz" if relay.cluster.as_ref().is_some_and(|it| !it.has_joined()) => {
+            respond(StatusCode::SERVICE_UNAVAILABLE, "joining the cluster\n")
+        }
+        // Still ready: without NATS all nodes are alike, and known routes work.
+        "/healthz" | "/readyz" if relay.is_degraded() => respond(StatusCode::OK, "degraded: NATS cannot be reached\n"),
         "/healthz" | "/readyz" => respond(StatusCode::OK, "ok\n"),
         path if path.starts_with("/api/") => {
             return admin_api::answer(relay, request).await.unwrap_or_else(|failure| failure.to_response());

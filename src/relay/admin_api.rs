@@ -8,10 +8,11 @@ use http::{HeaderValue, Method, StatusCode};
 use regex::RegexBuilder;
 use serde_json::{Value, json};
 
+use super::cluster::Shared;
 use super::{State, buffer};
 use crate::exchange::{ErrorName, Failure, Request, Response, headers, respond, respond_error};
-use crate::identity::Label;
-use crate::link::Goodbye;
+use crate::identity::{Label, unix_time};
+use crate::link::{Goodbye, Link};
 use crate::text::{causes, excerpt};
 
 const MAX_REGEX_SIZE: usize = 1 << 20;
@@ -34,7 +35,7 @@ pub(super) async fn answer(relay: &Arc<State>, request: Request) -> Result<Respo
             ));
         }
         (Method::POST, "/api/drain") => {
-            relay.draining.cancel();
+            relay.leaving.cancel();
             json!({"draining": true})
         }
         (Method::POST, path @ ("/api/disable" | "/api/enable")) => {
@@ -66,15 +67,16 @@ fn hosts(relay: &State) -> Value {
     let links = hosts.iter().flat_map(|host| {
         let serving = host.serving();
         host.sessions().into_iter().rev().map(move |session| {
-            let (is_serving, (received, sent)) =
-                (serving.as_ref().is_some_and(|it| Arc::ptr_eq(it, &session)), session.link.traffic());
+            let is_serving = serving.as_ref().is_some_and(|it| Arc::ptr_eq(it, &session));
+            let (received, sent) = session.link.traffic().unzip();
             json!({
                 "did": session.admitted.did(),
                 "label": host.label().as_str(),
                 "transport": session.link.transport().to_string(),
                 "address": session.admitted.address,
                 "serving": is_serving,
-                "ageSeconds": session.since.elapsed().as_secs(),
+                "ageSeconds": (unix_time() as u64).saturating_sub(session.since / 1000),
+                "node": if let Link::Hop(hop) = &session.link { Some(hop.node.address) } else { None },
                 "openRequests": if is_serving { host.open_requests() } else { 0 },
                 "bytesIn": received,
                 "bytesOut": sent,
@@ -100,18 +102,27 @@ async fn switch(relay: &State, pattern: &str, enable: bool) -> Result<Response, 
         let spelled_out = Label::parse(pattern.trim_matches(['^', '$']));
         let connected =
             relay.registry.hosts().into_iter().filter(|host| host.has_connected()).map(|host| host.label().clone());
-        connected.chain(spelled_out).map(|label| label.to_string()).collect()
+        let publishers = relay.hub.publishers().into_iter().filter_map(|did| Label::parse(Label::of(&did).as_str()));
+        connected.chain(publishers).chain(spelled_out).map(|label| label.to_string()).collect()
     };
     let matched: BTreeSet<_> = known.into_iter().filter(|label| regex.is_match(label)).collect();
     let edit = |labels: &mut BTreeSet<String>| match enable {
         true => labels.retain(|label| !matched.contains(label)),
         false => labels.extend(matched.iter().cloned()),
     };
-    if let Err(error) = relay.disabled.change(edit).await {
+    let saved = match &relay.cluster {
+        Some(cluster) => {
+            let shares = matched.iter().map(|label| cluster.share(Shared::Disabled, label, (!enable).then_some(b"")));
+            let shared = futures_util::future::try_join_all(shares).await;
+            shared.map(|_| matched.iter().for_each(|label| relay.disabled.adopt(&relay.registry, label, !enable)))
+        }
+        None => relay.disabled.change(edit).await.map_err(Into::into),
+    };
+    if let Err(error) = saved {
         return Ok(respond_error(
             StatusCode::INTERNAL_SERVER_ERROR,
             "InternalError",
-            &format!("nothing was changed: {}", causes(&error)),
+            &format!("the change could not be saved: {}", causes(&*error)),
         ));
     }
     if !enable {
@@ -126,5 +137,7 @@ async fn switch(relay: &State, pattern: &str, enable: bool) -> Result<Response, 
         "labels {}",
         if enable { "enabled" } else { "disabled" }
     );
-    Ok(private_json(&json!({"labels": matched, "stored": relay.disabled.survives_restart()})))
+    Ok(private_json(
+        &json!({"labels": matched, "stored": relay.cluster.is_some() || relay.disabled.survives_restart()}),
+    ))
 }

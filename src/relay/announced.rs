@@ -38,6 +38,9 @@ pub async fn accept(peer: &Peer, request: Request) -> Result<Response, Failure> 
     buffer::check_declared(&offer.clone().into(), relay.settings.limits.max_registration)?;
     let (answer, pending) = offers.port.answer(check_offer(offer.as_bytes()).map_err(invalid)?).await?;
 
+    if !ledger.may_answer(admitted.did()) {
+        return Err(ErrorName::RateLimited.because("the relay has written too many answers lately"));
+    }
     let written = ledger.write(COLLECTION, new_tid(), &session.record("answer", admitted.did(), &answer)).await;
     let (reference, written) = written.map_err(|error| {
         relay.faults.log("RecordNotWritten", &causes(&error));

@@ -4,15 +4,17 @@
 //! were meant for them.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use parking_lot::Mutex;
 use serde_json::json;
 use tokio::sync::Semaphore;
 
+use super::admission::Admitted;
 use super::registry::Session;
 use super::route::Route;
 use super::{State, domains};
+use crate::exchange::Failure;
+use crate::gate::Credential;
 use crate::link::Link;
 use crate::link::json::ALIAS;
 use crate::text::excerpt;
@@ -21,21 +23,40 @@ pub const MAX_DOMAINS: usize = 16;
 /// A frame past these gets no answer, and deployed hosts repeat it.
 const MAX_FRAMES_AT_ONCE: usize = 4;
 
-#[derive(Default)]
+#[derive(Default, serde::Serialize, serde::Deserialize)]
 pub struct Claims(Mutex<Vec<String>>);
 
 impl Claims {
     /// False if there is no room for `name`.
     pub fn add(&self, name: &str) -> bool {
-        let mut names = self.0.lock();
+        let mut names = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if names.len() < MAX_DOMAINS && !names.iter().any(|held| held == name) {
             names.push(name.to_owned());
         }
         names.iter().any(|held| held == name)
     }
 
-    pub fn includes(&self, name: &str) -> bool {
-        self.0.lock().iter().any(|held| held.eq_ignore_ascii_case(name))
+    pub fn names(&self) -> Vec<String> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+}
+
+/// A domain that the host has claimed, that `credential` is addressed to, and whose record still names the host.
+pub(super) async fn confirmed(
+    relay: &Arc<State>,
+    admitted: &Admitted,
+    claimed: Vec<String>,
+    credential: &Credential,
+) -> Result<Option<String>, Failure> {
+    let Some(name) = claimed.into_iter().find(|name| credential.is_for_domain(name)) else { return Ok(None) };
+    Ok(domains::labels_of(relay, &name, admitted.address).await?.contains(&admitted.label()).then_some(name))
+}
+
+/// Looks a new link's domains up at its own expense, so that strangers who use up the limits cannot keep them unknown.
+pub(super) fn look_ahead(relay: &Arc<State>, admitted: &Admitted) {
+    for name in admitted.domains.names() {
+        let (relay, address) = (relay.clone(), admitted.address);
+        tokio::spawn(async move { domains::labels_of(&relay, &name, address).await.map(drop) });
     }
 }
 
@@ -57,6 +78,7 @@ pub(super) fn on_alias(relay: Arc<State>, session: Arc<Session>) -> Box<dyn Fn(V
                     Err(why) => _ = rejected.insert(domains::parse(name).unwrap_or_else(|| excerpt(name)), why),
                 }
             }
+            relay.registry.note_change(&session.admitted.label());
             if let Link::Json(sender) = &session.link {
                 let result = json!({"$type": format!("{ALIAS}#result"), "accepted": accepted, "rejected": rejected});
                 sender.notify(result.to_string(), permit);

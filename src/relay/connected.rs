@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde_json::json;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::State;
 use super::registry::Registration;
+use super::{State, claims};
 use crate::identity::unix_time;
 use crate::link::{Ended, Goodbye};
 use crate::text::excerpt;
@@ -33,6 +33,7 @@ impl Connected {
         if relay.disabled.includes(&admitted.label()) {
             registration.dismisser()(Goodbye::DISABLED);
         }
+        claims::look_ahead(&relay, admitted);
         let rechecks = admitted.membership.clone().map(|membership| {
             let (relay, dismiss) = (relay.clone(), registration.dismisser());
             AbortOnDropHandle::new(tokio::spawn(async move { dismiss(membership.lapse(&relay).await) }))

@@ -6,9 +6,11 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
+use super::registry::Registry;
 use super::{StartError, stored};
 use crate::files::FileError;
 use crate::identity::Label;
+use crate::link::Goodbye;
 
 #[derive(Default, Serialize, Deserialize)]
 struct Stored {
@@ -49,6 +51,13 @@ impl Disabled {
 
     pub fn survives_restart(&self) -> bool {
         self.file.is_some()
+    }
+
+    /// Applies what the cluster has saved.
+    pub fn adopt(&self, registry: &Registry, label: &str, is_disabled: bool) {
+        self.labels
+            .send_if_modified(|labels| if is_disabled { labels.insert(label.into()) } else { labels.remove(label) });
+        registry.find(label).filter(|_| is_disabled).iter().for_each(|host| host.dismiss_all(Goodbye::DISABLED));
     }
 
     /// Nothing changes unless it has been saved.

@@ -23,7 +23,7 @@ use crate::exchange::{ErrorName, Failure};
 use crate::identity::Label;
 
 const LOOKUP_DEADLINE: Duration = Duration::from_secs(5);
-/// How long a request waits for a new answer when there is an old one.
+/// How long a request waits for a new answer when there is a recent one, or DNS is failing.
 const REFRESH_PATIENCE: Duration = Duration::from_millis(500);
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 /// How long an answer outlives the DNS that gave it.
@@ -52,6 +52,7 @@ struct Knowledge {
     answer: Option<(Arc<[Label]>, Instant)>,
     /// The latest look-up, and when the next may begin.
     lookup: Option<(Shared<BoxFuture<'static, ()>>, Instant)>,
+    has_failed: bool,
 }
 
 impl Domains {
@@ -130,10 +131,18 @@ pub(super) async fn labels_of(relay: &Arc<State>, name: &str, asker: IpAddr) -> 
                 knowledge.lookup.insert((lookup, Instant::now() + LOOKUP_DEADLINE + RETRY_AFTER)).0.clone()
             }
         };
-        (lookup, if knowledge.answer.is_some() { REFRESH_PATIENCE } else { 2 * LOOKUP_DEADLINE })
+        let is_good_enough = |(labels, when): &(Arc<[Label]>, Instant)| {
+            !labels.is_empty() && (knowledge.has_failed || when.elapsed() < 2 * refresh)
+        };
+        (
+            lookup,
+            if knowledge.answer.as_ref().is_some_and(is_good_enough) { REFRESH_PATIENCE } else { 2 * LOOKUP_DEADLINE },
+        )
     };
     _ = Box::pin(timeout(patience, lookup)).await;
-    let answer = entry.0.lock().answer.clone().filter(|(_, when)| when.elapsed() < refresh + MAX_STALE);
+    // Callers take a 404 as final, so an absence is not believed for longer.
+    let life = |labels: &[Label]| refresh + if labels.is_empty() { Duration::ZERO } else { MAX_STALE };
+    let answer = entry.0.lock().answer.clone().filter(|(labels, when)| when.elapsed() < life(labels));
     let unknown =
         || ErrorName::IdentityUnavailable.because("the name's _xrpc record could not be looked up; nothing was sent");
     answer.map(|(labels, _)| labels).ok_or_else(unknown)
@@ -160,11 +169,13 @@ fn start_lookup(
                 if !labels.is_empty() {
                     relay.domains.known.insert(name, entry.clone(), ENTRY_BYTES);
                 }
-                *entry.0.lock() = Knowledge { answer: Some((labels, Instant::now())), lookup: None };
+                *entry.0.lock() = Knowledge { answer: Some((labels, Instant::now())), ..Knowledge::default() };
             }
             Err(error) => {
                 relay.faults.log("DomainLookupFailed", &format!("{name}: {error}"));
-                entry.0.lock().lookup.iter_mut().for_each(|(_, next)| *next = Instant::now() + RETRY_AFTER);
+                let mut knowledge = entry.0.lock();
+                knowledge.has_failed = true;
+                knowledge.lookup.iter_mut().for_each(|(_, next)| *next = Instant::now() + RETRY_AFTER);
             }
         }
     });

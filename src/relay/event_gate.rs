@@ -34,10 +34,12 @@ async fn serve(relay: Arc<State>, address: IpAddr, socket: Socket) {
     let mut wire = Wire::as_server(socket, relay.settings.limits.max_registration, Charge::new(&budget));
     let talk = async {
         let (admitted, may_publish) = Box::pin(read_card(&relay, address, &mut wire)).await?;
-        wire.queue(Message::text(json!({"type": "welcome", "did": admitted.did()}).to_string()));
+        wire.queue(Message::text(
+            json!({"type": "welcome", "did": admitted.did(), "maxFrame": relay.settings.events.max_event}).to_string(),
+        ));
         wire.set_max_len(relay.settings.events.max_event);
 
-        let peer = Arc::new(Peer { did: admitted.did().as_str().into(), outbox: Outbox::new(&budget) });
+        let peer = Arc::new(Peer { did: admitted.did().as_str().into(), outbox: Outbox::new(&budget), is_local: true });
         let log = |fault, detail: &str| relay.faults.log_refused_frame(fault, detail);
         let mut session =
             Session::new(&relay.hub, &relay.settings.events, peer.clone(), may_publish, budget.sibling(), log);

@@ -25,7 +25,10 @@ pub struct Feed {
 impl Feed {
     pub fn new(hub: &Arc<Hub>) -> Self {
         let (name, budget): (EventName, _) = ("log".parse().expect("it is a name"), Budget::new(usize::MAX));
-        let (topic, own) = (hub.topic(PUBLISHER, &name), Peer { did: PUBLISHER.into(), outbox: Outbox::new(&budget) });
+        let (topic, own) = (
+            hub.topic(PUBLISHER, &name),
+            Peer { did: PUBLISHER.into(), outbox: Outbox::new(&budget), is_local: false },
+        );
         Self { declaration: topic.clone().declare(&Arc::new(own), None, Charge::new(&budget)), topic }
     }
 
@@ -40,7 +43,7 @@ impl Feed {
 
     /// The frames of a subscription, a line each, until `end`. For a reader that is too slow, the body breaks off.
     pub fn watch(&self, budget: &Arc<Budget>, end: impl Future<Output = ()> + Send + 'static) -> Body {
-        let peer = Arc::new(Peer { did: "operator".into(), outbox: Outbox::new(budget) });
+        let peer = Arc::new(Peer { did: "operator".into(), outbox: Outbox::new(budget), is_local: false });
         let subscribed = self.topic.clone().subscribe(&peer, &Default::default(), "}".into(), false, &[]);
         let lines = futures_util::stream::poll_fn(move |cx| {
             let _held = &subscribed;

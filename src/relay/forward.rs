@@ -6,24 +6,23 @@ use futures_util::future::OptionFuture;
 use http::Method;
 use tokio::time::{Instant, timeout};
 
-use super::admission::Admitted;
 use super::listener::Peer;
 use super::registry::Slot;
 use super::upload::Upload;
-use super::{State, Timeouts, buffer, header_rules};
+use super::{State, Timeouts, buffer, claims, header_rules};
 use crate::exchange::{Charge, ErrorName, Failure, Request, Response, headers};
 use crate::gate::{Callback, attested};
 use crate::identity::Label;
 use crate::link::{Link, SendError, Transport};
 
 pub async fn answer(peer: &Peer, label: &str, mut request: Request) -> Response {
-    let relay = &*peer.relay;
+    let relay = &peer.relay;
     let callback = Callback::of(&request);
     let record = relay.metrics.start(callback.as_ref().ok().copied().flatten());
     header_rules::prepare_request(&mut request, peer);
     let preflight = (request.method() == Method::OPTIONS).then(|| Box::new(headers::preflight(request.headers())));
     let outcome = match callback {
-        Ok(callback) => deliver(relay, label, callback, request).await,
+        Ok(callback) => deliver(relay, label, callback, None, request).await,
         Err(failure) => Err(failure),
     };
     relay.feed.publish(|| record.describe(label, outcome.as_ref().map(Response::status)));
@@ -38,10 +37,21 @@ pub async fn answer(peer: &Peer, label: &str, mut request: Request) -> Response 
     }
 }
 
+/// A request that has passed the gate of another node, under the policy of the link here that began at `since`.
+pub(super) async fn from_node(
+    relay: &Arc<State>,
+    label: &str,
+    since: u64,
+    request: Request,
+) -> Result<Response, Failure> {
+    deliver(relay, label, Callback::of(&request)?, Some(since), request).await
+}
+
 async fn deliver(
-    relay: &State,
+    relay: &Arc<State>,
     label: &str,
     callback: Option<Callback>,
+    hop: Option<u64>,
     mut request: Request,
 ) -> Result<Response, Failure> {
     let (limits, timeouts) = (&relay.settings.limits, &relay.settings.timeouts);
@@ -49,7 +59,7 @@ async fn deliver(
     if host.is_none() && Label::parse(label).is_none() {
         return Err(not_found());
     }
-    let credential = match callback {
+    let credential = match callback.filter(|_| hop.is_none()) {
         Some(callback) => {
             buffer::check_declared(request.body(), limits.max_callback_body)?;
             Some(relay.gate.check(callback, request.headers()).await?)
@@ -60,13 +70,14 @@ async fn deliver(
     let absent = || if callback.is_some() { offline() } else { not_found() };
     let slot = Arc::new(host.or_else(|| relay.registry.expect(label)).ok_or_else(absent)?.take_slot()?);
 
-    let (mut wait_until, mut is_attested) = (None, false);
+    let (mut wait_until, mut is_attested) = (None, hop.is_some());
     // Each wait goes round again, because another link may serve by its end.
     loop {
-        let Some(session) = slot.host().serving() else {
-            if wait_until.is_none() && slot.host().is_expected() {
-                wait_until = Some(Instant::now() + timeouts.reconnect_grace);
+        let Some(in_use) = slot.host().take_link(hop) else {
+            if hop.is_some() {
+                return Err(offline());
             }
+            wait_until = wait_until.or_else(|| Some(Instant::now() + slot.host().patience()?));
             if OptionFuture::from(wait_until.map(|deadline| Box::pin(wait_for_link(relay, &slot, deadline)))).await
                 != Some(true)
             {
@@ -74,13 +85,20 @@ async fn deliver(
             }
             continue;
         };
+        let session = &*in_use.0;
         if let Some(credential) = &credential {
-            let Admitted { audiences, domains, .. } = &session.admitted;
+            let (admitted, claimed) = (&session.admitted, session.admitted.domains.names());
+            let domain = if claimed.is_empty() {
+                None
+            } else {
+                Box::pin(claims::confirmed(relay, admitted, claimed, credential)).await?
+            };
+            let has_domain = |name: &str| domain.as_ref().is_some_and(|domain| domain.eq_ignore_ascii_case(name));
             relay.gate.stamp(
                 credential,
                 slot.host().label(),
-                audiences,
-                |name| domains.includes(name),
+                &admitted.audiences,
+                has_domain,
                 request.headers_mut(),
             )?;
         }
@@ -117,7 +135,7 @@ async fn deliver(
         match sent {
             Ok(mut response) => {
                 header_rules::prepare_response(&mut response);
-                return Ok(response.map(|body| body.holding(slot)));
+                return Ok(response.map(|body| body.holding((slot, in_use))));
             }
             Err(SendError::Unsent(unsent)) => request = *unsent,
             Err(SendError::Failed(failure)) => return Err(failure),
@@ -146,7 +164,7 @@ async fn wait_for_link(relay: &State, slot: &Slot, deadline: Instant) -> bool {
         () = slot.host().linked() => true,
         () = tokio::time::sleep_until(deadline) => false,
         // No host can connect any more.
-        () = relay.draining.cancelled() => false,
+        () = relay.draining.cancelled(), if relay.cluster.is_none() => false,
     }
 }
 

@@ -4,9 +4,11 @@
 
 use std::collections::HashSet;
 use std::convert::Infallible;
+use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
+use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::sync::Notify;
@@ -15,6 +17,7 @@ use tokio::time::{sleep, timeout};
 use super::faults::FaultLog;
 use crate::account::{Account, AccountError};
 use crate::atproto::Repos;
+use crate::cache::Cache;
 use crate::identity::{AtUri, Did, StrongRef};
 use crate::link::webrtc::records::{ingress, sealed};
 use crate::text::causes;
@@ -22,12 +25,18 @@ use crate::text::causes;
 /// A write that was given up on may still have landed.
 const SWEEP_EVERY: Duration = Duration::from_secs(300);
 const RETRY_AFTER: Duration = Duration::from_secs(10);
+/// Bluesky's PDS allows an account about 1,250 records an hour, written and deleted. Routes need some of them.
+const ALL_ANSWERS: Quota = Quota::per_hour(NonZeroU32::new(500).expect("it is not zero"));
+const ANSWERS_TO_ONE: Quota = Quota::per_hour(NonZeroU32::new(60).expect("it is not zero"));
+const LIMITER_BYTES: usize = 256;
 
 pub struct Ledger {
     account: Account,
     repos: Repos,
     in_use: Mutex<HashSet<String>>,
     released: Notify,
+    all_answers: DefaultDirectRateLimiter,
+    answers: Cache<Did, Arc<DefaultDirectRateLimiter>>,
 }
 
 /// A record that stays until this is dropped.
@@ -45,7 +54,14 @@ impl Drop for Written {
 
 impl Ledger {
     pub fn new(account: Account, repos: Repos) -> Arc<Self> {
-        Arc::new(Self { account, repos, in_use: Mutex::default(), released: Notify::new() })
+        let (all_answers, answers) = (RateLimiter::direct(ALL_ANSWERS), Cache::new(1 << 20, LIMITER_BYTES));
+        Arc::new(Self { account, repos, in_use: Mutex::default(), released: Notify::new(), all_answers, answers })
+    }
+
+    pub fn may_answer(&self, listener: &Did) -> bool {
+        let own =
+            self.answers.get_or_insert_with(listener, LIMITER_BYTES, || Arc::new(RateLimiter::direct(ANSWERS_TO_ONE)));
+        own.check().is_ok() && self.all_answers.check().is_ok()
     }
 
     pub fn did(&self) -> &Did {

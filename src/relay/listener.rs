@@ -60,6 +60,9 @@ impl Listener {
         let bind = || {
             // Accepted sockets inherit these options, which saves setting them on each.
             let socket = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+            if address.is_ipv6() {
+                socket.set_only_v6(false)?;
+            }
             socket.set_reuse_address(true)?;
             socket.set_nonblocking(true)?;
             socket.set_tcp_nodelay(true)?;
@@ -78,7 +81,18 @@ impl Listener {
         bind().map_err(|source| StartError::Listen { setting, address: address.to_string(), source })
     }
 
-    async fn next(&self, relay: &Arc<State>) -> std::io::Result<(Socket, Peer)> {
+    pub(super) async fn next(&self, relay: &Arc<State>) -> (Socket, Peer) {
+        loop {
+            match self.try_next(relay).await {
+                Ok(next) => return next,
+                Err(error) => relay.faults.log("AcceptFailed", &error.to_string()),
+            }
+            // Most likely descriptors have run out, and trying again at once would only spin.
+            tokio::time::sleep(PAUSE_AFTER_ERROR).await;
+        }
+    }
+
+    async fn try_next(&self, relay: &Arc<State>) -> std::io::Result<(Socket, Peer)> {
         Ok(match &self.socket {
             Bound::Tcp(listener) => {
                 let (socket, from) = listener.accept().await?;
@@ -94,14 +108,8 @@ impl Listener {
     /// Serves each connection with `answer`. Dropping the future closes the port.
     pub async fn accept(self, relay: &Arc<State>, connections: &Connections, answer: impl Answer) -> Infallible {
         loop {
-            match self.next(relay).await {
-                Ok((socket, peer)) => connections.serve(socket, &self, peer, answer),
-                Err(error) => {
-                    // Most likely descriptors have run out, and trying again at once would only spin.
-                    relay.faults.log("AcceptFailed", &error.to_string());
-                    tokio::time::sleep(PAUSE_AFTER_ERROR).await;
-                }
-            }
+            let (socket, peer) = self.next(relay).await;
+            connections.serve(socket, &self, peer, answer);
         }
     }
 }

@@ -38,6 +38,7 @@ pub struct Metrics {
     cache_lookups: IntCounterVec,
     events: IntCounterVec,
     topics: IntGauge,
+    degraded: IntGauge,
     scrape: parking_lot::Mutex<()>,
 }
 
@@ -81,6 +82,7 @@ impl Metrics {
                 &["stage"],
             )?,
             topics: gauge("keyrelay_event_topics", "Events that are declared or watched.")?,
+            degraded: gauge("keyrelay_cluster_degraded", "1 while this node of a cluster cannot use NATS.")?,
             started: Instant::now(),
             scrape: parking_lot::Mutex::default(),
             requests,
@@ -129,6 +131,7 @@ impl Metrics {
                 counter.inc_by(counts.get(is_hit) - counter.get());
             }
         }
+        self.degraded.set(relay.is_degraded().into());
         self.topics.set(relay.hub.topic_count() as i64);
         for (stage, count) in [("published", &relay.hub.published), ("delivered", &relay.hub.delivered)] {
             let counter = self.events.with_label_values(&[stage]);
@@ -143,7 +146,8 @@ impl Metrics {
         json!({
             "version": crate::VERSION,
             "uptimeSeconds": self.started.elapsed().as_secs(),
-            "draining": relay.draining.is_cancelled(),
+            "draining": relay.leaving.is_cancelled(),
+            "degraded": relay.is_degraded(),
             "links": links.collect::<Value>(),
             "eventChannels": self.event_channels.get(),
             "disabledLabels": relay.disabled.count(),

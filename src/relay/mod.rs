@@ -12,6 +12,7 @@ mod buffer;
 mod caddy;
 mod certificates;
 mod claims;
+mod cluster;
 mod connected;
 mod connection;
 mod control;
@@ -46,19 +47,18 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use cluster::ClusterSettings;
 use futures_util::future::OptionFuture;
-use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
-
-pub use crate::events::session::EventLimits;
-pub use crate::link::webrtc::Advertised;
 pub use routes::Route;
 pub use settings::{DomainSettings, Limits, Settings, Timeouts};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 use self::acme::Acme;
 use self::admission::Admission;
 use self::caddy::Caddy;
 use self::certificates::Certificates;
+use self::cluster::Cluster;
 use self::connection::Connections;
 use self::disabled::Disabled;
 use self::domains::Domains;
@@ -73,8 +73,10 @@ use self::rate::AddressRate;
 use self::registry::Registry;
 use crate::account::Account;
 use crate::events::hub::Hub;
+pub use crate::events::session::EventLimits;
 use crate::exchange::Budget;
 use crate::gate::Gate;
+pub use crate::link::webrtc::Advertised;
 use crate::secret::SharedSecret;
 use crate::tls::Roots;
 
@@ -127,6 +129,7 @@ pub struct Relay {
     public: Listener,
     admin: Listener,
     ask: Option<Listener>,
+    hops: Option<Listener>,
 }
 
 /// What all connections share.
@@ -149,10 +152,19 @@ struct State {
     admin_token: Option<SharedSecret>,
     metrics: Metrics,
     faults: FaultLog,
+    cluster: Option<Cluster>,
     /// Cancelled when shutdown begins.
+    leaving: CancellationToken,
+    /// Cancelled next, in a cluster once the hosts have moved.
     draining: CancellationToken,
     /// Connections that have left HTTP behind: links, and callers' upgrades.
     upgraded: TaskTracker,
+}
+
+impl State {
+    fn is_degraded(&self) -> bool {
+        self.cluster.as_ref().is_some_and(Cluster::is_degraded)
+    }
 }
 
 impl Relay {
@@ -166,7 +178,10 @@ impl Relay {
         let gate = Gate::new(&settings.hostname, &settings.directory, settings.trust.clone(), &Roots::default())?;
         let account = settings.account.as_ref().map(|file| Account::open(file, &Roots::default())).transpose()?;
         let admin_token = settings.admin_token_file.as_deref().map(SharedSecret::read).transpose()?;
-        let (disabled, hub) = (Disabled::load(settings.state_dir.as_deref())?, Arc::default());
+        let (disabled, hub) = (
+            Disabled::load(settings.state_dir.as_deref().filter(|_| settings.cluster.cluster.is_empty()))?,
+            Arc::default(),
+        );
         let (domains, acme) = (Domains::new(&settings)?, Acme::open(&settings)?);
         let mut public = match &settings.unix_socket {
             Some(path) => Listener::unix(path)?,
@@ -177,11 +192,14 @@ impl Relay {
         let ask =
             settings.domains.ask_listen.map(|address| Listener::tcp("ask-listen", address, &settings)).transpose()?;
         let admin = Listener::tcp("admin-listen", settings.admin_listen, &settings)?;
+        let (cluster, hops) = Cluster::bind(&settings)?.unzip();
         let state = State {
             ledger: account.map(|account| Ledger::new(account, gate.trust.repos().clone())),
             gate,
             verify_rate: AddressRate::new(settings.limits.verify_rate, settings.limits.verify_rate.saturating_mul(5)),
-            admission: Admission::new(&settings),
+            admission: Admission::new(&settings, cluster.as_ref()),
+            cluster,
+            leaving: CancellationToken::new(),
             registry: Registry::new(&settings),
             offers: Offers::bind(&settings)?,
             event_budget: Budget::new(settings.limits.max_total_unread),
@@ -199,7 +217,7 @@ impl Relay {
             upgraded: TaskTracker::new(),
             settings,
         };
-        Ok(Self { state: Arc::new(state), public, admin, ask })
+        Ok(Self { state: Arc::new(state), public, admin, ask, hops })
     }
 
     /// Where callers and hosts connect. Its port is 0 on a unix socket.
@@ -229,7 +247,7 @@ impl Relay {
     /// Serves until `shutdown` completes or an operator drains it. Then it reports not ready, stops accepting, finishes
     /// open requests, closes the links and returns.
     pub async fn run(self, shutdown: impl Future<Output = ()>) {
-        let Self { state, public, admin, ask } = self;
+        let Self { state, public, admin, ask, hops } = self;
         let (callers, operators) = (Connections::default(), Connections::default());
         for route in &state.settings.webrtc_route {
             state.upgraded.spawn(routes::keep_dialled(state.clone(), route.clone()));
@@ -239,9 +257,13 @@ impl Relay {
         }
         let caddy = state.caddy.as_ref().filter(|_| state.settings.domains.caddy_custom_domains);
         let serve_and_drain = async {
+            let leave = async {
+                state.leaving.run_until_cancelled(shutdown).await;
+                state.leaving.cancel();
+                OptionFuture::from(state.cluster.as_ref().map(|_| cluster::move_hosts_off(&state))).await;
+            };
             tokio::select! {
-                () = shutdown => {}
-                () = state.draining.cancelled() => {}
+                () = leave => {}
                 never = public.accept(&state, &callers, route::answer) => match never {},
             }
             state.draining.cancel();
@@ -262,8 +284,10 @@ impl Relay {
             Some(never) = OptionFuture::from(state.ledger.as_ref().map(|it| it.keep_clean(&state.faults))) => match never {},
             Some(never) = OptionFuture::from(ask.map(|it| it.accept(&state, &operators, caddy::answer_ask))) => match never {},
             Some(never) = OptionFuture::from(caddy.map(|it| it.keep_configured(&state))) => match never {},
+            Some(never) = OptionFuture::from(state.cluster.as_ref().zip(hops).map(|(it, hops)| it.run(&state, hops))) => match never {},
             never = state.faults.report_counts() => match never {},
         }
+        OptionFuture::from(state.cluster.as_ref().map(Cluster::say_goodbye)).await;
         // The answer to a drain may still be on its way.
         operators.close(Duration::from_millis(250)).await;
     }

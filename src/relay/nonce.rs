@@ -6,24 +6,25 @@ use aws_lc_rs::hmac;
 use tokio::time::Instant;
 
 use super::spent::{SpendError, Spent};
-use crate::identity::DidKey;
+use crate::identity::{DidKey, unix_time};
 use crate::link::registration::Nonce;
 
 /// A nonce is 8 bytes of expiry and 24 of randomness, then a MAC of those and the key that asked.
 const BODY_LEN: usize = 32;
 
 pub struct Nonces {
-    /// New at each start, since the spent nonces are forgotten then.
+    /// The cluster's; or else new at each start, since the spent nonces are forgotten then.
     secret: hmac::Key,
-    epoch: Instant,
+    /// One moment on the steady clock, and in Unix time, which other nodes share.
+    epoch: (Instant, u64),
     life: Duration,
     spent: Spent,
 }
 
 impl Nonces {
-    pub fn new(life: Duration) -> Self {
-        let secret = hmac::Key::new(hmac::HMAC_SHA256, &rand::random::<[u8; 32]>());
-        Self { secret, epoch: Instant::now(), life, spent: Spent::default() }
+    pub fn new(life: Duration, shared: Option<hmac::Key>) -> Self {
+        let secret = shared.unwrap_or_else(|| hmac::Key::new(hmac::HMAC_SHA256, &rand::random::<[u8; 32]>()));
+        Self { secret, epoch: (Instant::now(), (unix_time() * 1000.0) as u64), life, spent: Spent::default() }
     }
 
     pub fn issue(&self, key: &DidKey) -> Nonce {
@@ -45,7 +46,7 @@ impl Nonces {
     }
 
     fn now(&self) -> u64 {
-        self.epoch.elapsed().as_millis() as u64
+        self.epoch.1 + self.epoch.0.elapsed().as_millis() as u64
     }
 }
 
@@ -65,7 +66,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_nonce_is_good_for_one_key_for_its_life() {
         let [key, other] = [(); 2].map(|()| SecretKey::generate(Curve::P256).did_key().clone());
-        let nonces = Nonces::new(Duration::from_secs(60));
+        let nonces = Nonces::new(Duration::from_secs(60), None);
         let nonce = nonces.issue(&key);
         let mut extended = nonce;
         extended[0] = 1;

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
@@ -12,12 +12,14 @@ use tokio::time::Instant;
 use super::admission::Admitted;
 use super::{Limits, Settings};
 use crate::exchange::{Budget, ErrorName, Failure};
-use crate::identity::Label;
+use crate::identity::{Label, unix_time};
 use crate::link::{Budgets, Goodbye, Link};
 
 /// The newest link, and four stand-bys. Closing the older link at once would make two hosts with one key displace
 /// each other without pause.
 const MAX_LINKS: usize = 5;
+/// How long news of a registration at another node may take.
+const NEWS_DELAY: Duration = Duration::from_millis(250);
 
 pub struct Registry {
     /// A host lives while a link, a request or the grace after its leaving holds it.
@@ -29,6 +31,8 @@ pub struct Registry {
     grace: Duration,
     started: Instant,
     is_closed: AtomicBool,
+    /// In a cluster, the labels whose links here have changed since the other nodes were told.
+    changed: Option<(Mutex<HashSet<Label>>, Notify)>,
 }
 
 /// All that belongs to one label.
@@ -52,7 +56,29 @@ struct Links {
 pub struct Session {
     pub link: Link,
     pub admitted: Admitted,
-    pub since: Instant,
+    /// Unix time in milliseconds, and later than that of any link that its node knew of: the newest link serves.
+    pub since: u64,
+    is_retired: AtomicBool,
+    uses: AtomicUsize,
+}
+
+impl Session {
+    fn is_open(&self) -> bool {
+        !self.is_retired.load(Relaxed) && self.link.is_open()
+    }
+
+    pub fn is_in_use(&self) -> bool {
+        self.uses.load(Relaxed) > 0
+    }
+}
+
+/// A link that one request has taken.
+pub struct InUse(pub Arc<Session>);
+
+impl Drop for InUse {
+    fn drop(&mut self) {
+        self.0.uses.fetch_sub(1, Relaxed);
+    }
 }
 
 impl Registry {
@@ -66,6 +92,7 @@ impl Registry {
             grace: settings.timeouts.reconnect_grace,
             started: Instant::now(),
             is_closed: AtomicBool::new(false),
+            changed: (!settings.cluster.cluster.is_empty()).then(Default::default),
         })
     }
 
@@ -77,9 +104,13 @@ impl Registry {
         self.hosts.read().get(label)?.upgrade()
     }
 
-    /// A host to wait for. Just after a restart, any host may be on its way back.
+    /// A host to wait for. Just after a restart, any host may be on its way back; in a cluster, any may have just come.
     pub fn expect(self: &Arc<Self>, label: &str) -> Option<Arc<Host>> {
-        if self.is_young() { Label::parse(label).map(|label| self.find_or_add(label)) } else { self.find(label) }
+        if self.is_young() || self.changed.is_some() {
+            Label::parse(label).map(|label| self.find_or_add(label))
+        } else {
+            self.find(label)
+        }
     }
 
     pub fn find_or_add(self: &Arc<Self>, label: Label) -> Arc<Host> {
@@ -108,14 +139,28 @@ impl Registry {
         self.hosts.read().values().filter_map(Weak::upgrade).collect()
     }
 
+    pub fn note_change(&self, label: &Label) {
+        if let Some((labels, changed)) = &self.changed {
+            labels.lock().insert(label.clone());
+            changed.notify_one();
+        }
+    }
+
+    /// Waits for labels to tell the other nodes of.
+    pub async fn changes(&self) -> HashSet<Label> {
+        let Some((labels, changed)) = &self.changed else { return std::future::pending().await };
+        changed.notified().await;
+        std::mem::take(&mut labels.lock())
+    }
+
     fn is_young(&self) -> bool {
         self.started.elapsed() < self.grace
     }
 }
 
 impl Links {
-    fn serving(&self) -> Option<&Arc<Session>> {
-        self.sessions.iter().rev().map(|(session, _)| session).find(|session| session.link.is_open())
+    fn newest(&self, is_wanted: impl Fn(&Session) -> bool) -> Option<&Arc<Session>> {
+        self.sessions.iter().rev().map(|(session, _)| session).find(|session| is_wanted(session) && session.is_open())
     }
 
     fn dismiss_down_to(&mut self, count: usize, goodbye: Goodbye) {
@@ -132,22 +177,66 @@ impl Host {
 
     /// Makes `link` the one that serves, for as long as the result is kept.
     pub fn register(self: Arc<Self>, admitted: Admitted, link: Link) -> Registration {
-        let session = Arc::new(Session { link, admitted, since: Instant::now() });
-        let (dismiss, goodbye) = oneshot::channel();
-        let mut links = self.links.lock();
+        self.register_since(admitted, link, None)
+    }
+
+    /// The same for a link that may be older than others.
+    pub fn register_since(self: Arc<Self>, admitted: Admitted, link: Link, since: Option<u64>) -> Registration {
+        let ((dismiss, goodbye), mut links) = (oneshot::channel(), self.links.lock());
+        let after_newest = links.sessions.last().map_or(0, |(newest, _)| newest.since.saturating_add(1));
+        let since = since.unwrap_or_else(|| after_newest.max((unix_time() * 1000.0) as u64));
+        let session = Arc::new(Session { link, admitted, since, is_retired: false.into(), uses: 0.into() });
+        let place = links.sessions.partition_point(|(other, _)| other.since <= since);
         links.sessions.reserve_exact(1);
-        links.sessions.push((session.clone(), dismiss));
+        links.sessions.insert(place, (session.clone(), dismiss));
         if self.registry.is_closed.load(Relaxed) {
             links.dismiss_down_to(0, Goodbye::SHUTDOWN);
         }
         links.dismiss_down_to(MAX_LINKS, Goodbye::DISPLACED);
         drop(links);
-        self.linked.notify_waiters();
+        self.note_change(&session);
+        self.wake();
         Registration { host: self, session, goodbye }
     }
 
     pub fn serving(&self) -> Option<Arc<Session>> {
-        self.links.lock().serving().cloned()
+        self.links.lock().newest(|_| true).cloned()
+    }
+
+    pub fn newest_local(&self) -> Option<Arc<Session>> {
+        self.links.lock().newest(|session| session.link.is_local()).cloned()
+    }
+
+    /// The link that serves. Another node's request gets the one of this node that it names, or none, so nothing loops.
+    pub fn take_link(&self, named: Option<u64>) -> Option<InUse> {
+        let links = self.links.lock();
+        let session = links.newest(|it| named.is_none_or(|since| it.since == since && it.link.is_local()))?;
+        session.uses.fetch_add(1, Relaxed);
+        Some(InUse(session.clone()))
+    }
+
+    /// Gives the link no new requests.
+    pub fn retire(&self, session: &Session) {
+        let _no_one_is_taking_it = self.links.lock();
+        session.is_retired.store(true, Relaxed);
+    }
+
+    pub fn dismiss(&self, own: &Arc<Session>, goodbye: Goodbye) {
+        for (_, dismiss) in self.links.lock().sessions.extract_if(.., |(session, _)| Arc::ptr_eq(session, own)) {
+            _ = dismiss.send(goodbye);
+        }
+        self.expect_link();
+    }
+
+    /// Has waiting requests look again.
+    pub fn wake(&self) {
+        self.linked.notify_waiters();
+    }
+
+    fn note_change(&self, session: &Session) {
+        if session.link.is_local() {
+            self.registry.note_change(&self.label);
+        }
     }
 
     /// Oldest first.
@@ -173,11 +262,12 @@ impl Host {
         links.last_left.is_some() || !links.sessions.is_empty()
     }
 
-    /// Whether a link is likely to come soon.
-    pub fn is_expected(&self) -> bool {
+    /// How long to wait, if a link is likely to come.
+    pub fn patience(&self) -> Option<Duration> {
         let links = self.links.lock();
         let left_lately = links.last_left.is_some_and(|when| when.elapsed() < self.registry.grace);
-        left_lately || !links.sessions.is_empty() || self.registry.is_young()
+        let is_expected = left_lately || !links.sessions.is_empty() || self.registry.is_young();
+        is_expected.then_some(self.registry.grace).or(self.registry.changed.as_ref().map(|_| NEWS_DELAY))
     }
 
     /// Completes once a link serves.
@@ -233,11 +323,7 @@ impl Registration {
     /// A function that takes this link out of service, and has it say goodbye.
     pub fn dismisser(&self) -> impl FnOnce(Goodbye) + use<> {
         let (host, own) = (self.host.clone(), self.session.clone());
-        move |goodbye| {
-            for (_, dismiss) in host.links.lock().sessions.extract_if(.., |(session, _)| Arc::ptr_eq(session, &own)) {
-                _ = dismiss.send(goodbye);
-            }
-        }
+        move |goodbye| host.dismiss(&own, goodbye)
     }
 }
 
@@ -246,6 +332,7 @@ impl Drop for Registration {
         let mut links = self.host.links.lock();
         links.sessions.retain(|(session, _)| !Arc::ptr_eq(session, &self.session));
         links.last_left = Some(Instant::now());
+        self.host.note_change(&self.session);
         if links.sessions.is_empty() {
             let host = self.host.clone();
             tokio::spawn(async move { tokio::time::sleep(host.registry.grace).await });

@@ -20,7 +20,7 @@ pub struct Settings {
     #[arg(long, value_name = "NAME", default_value = "localhost", value_parser = hostname)]
     pub hostname: String,
     /// Where callers and hosts connect
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8080", value_parser = listen_address)]
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8080", value_parser = public_address)]
     pub listen: SocketAddr,
     /// Listen on this unix socket instead of --listen, for a proxy that is then trusted
     #[arg(long, value_name = "PATH")]
@@ -76,6 +76,9 @@ pub struct Settings {
     /// Custom domains, and how they get certificates.
     #[command(flatten)]
     pub domains: DomainSettings,
+    /// The cluster that this node is part of.
+    #[command(flatten)]
+    pub cluster: super::ClusterSettings,
     /// Deadlines.
     #[command(flatten)]
     pub timeouts: Timeouts,
@@ -207,7 +210,25 @@ impl Settings {
         let (has_routes, has_webrtc) = (!self.webrtc_route.is_empty(), self.webrtc_listen.is_some());
         let (domains, has_socket) = (&self.domains, self.unix_socket.is_some());
         let (has_acme, keeps_caddy) = (domains.acme_directory.is_some(), domains.caddy_custom_domains);
+        let cluster = &self.cluster;
+        let cluster_parts =
+            [!cluster.cluster.is_empty(), cluster.cluster_listen.is_some(), cluster.cluster_secret_file.is_some()];
         let rules = [
+            (
+                cluster_parts.contains(&true) && cluster_parts.contains(&false),
+                "give --cluster, --cluster-listen and --cluster-secret-file together",
+            ),
+            (
+                cluster
+                    .cluster_advertise
+                    .or(cluster.cluster_listen)
+                    .is_some_and(|address| address.ip().is_unspecified()),
+                "other nodes cannot dial --cluster-listen's address; give one that they can with --cluster-advertise",
+            ),
+            (
+                cluster_parts[0] && self.timeouts.nonce_ttl > super::cluster::SPENT_FOR / 2,
+                "in a cluster, --nonce-ttl is at most 30m",
+            ),
             (
                 has_socket && (has_acme || self.tls_cert_file.is_some()),
                 "--unix-socket carries no TLS; leave certificates to the proxy",
@@ -250,13 +271,20 @@ impl Default for Settings {
     }
 }
 
-fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
+pub(super) fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
     let address = match text.split_once(':') {
         Some(("", port)) if !port.starts_with(':') => format!("0.0.0.0:{port}").parse(),
         Some(("localhost", port)) => format!("127.0.0.1:{port}").parse(),
         _ => text.parse(),
     };
     address.map_err(|_| "write an address and a port, such as 127.0.0.1:8080 or [::]:8080")
+}
+
+/// A port alone means IPv6 too, on a machine that has it.
+fn public_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let is_dual = text.starts_with(':') && std::net::UdpSocket::bind("[::]:0").is_ok();
+    listen_address(text)
+        .map(|address| if is_dual { (std::net::Ipv6Addr::UNSPECIFIED, address.port()).into() } else { address })
 }
 
 fn dns_server(text: &str) -> Result<SocketAddr, &'static str> {

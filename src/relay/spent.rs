@@ -10,6 +10,8 @@ const MAX_SPENT: usize = 2_000_000;
 pub enum SpendError {
     SpentOrExpired,
     Overloaded,
+    /// The cluster cannot tell.
+    Unknown,
 }
 
 /// Sorted by expiry.

@@ -1,11 +1,13 @@
 //! The other parties around a relay, for tests and load tests. Everything binds and dials loopback.
 
+pub mod cluster;
 pub mod deployed;
 pub mod directory;
 pub mod dns;
 pub mod events;
 pub mod http;
 pub mod listener;
+pub mod numbered;
 pub mod process;
 pub mod shim;
 

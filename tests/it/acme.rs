@@ -26,7 +26,7 @@ pub async fn fetch(url: &str, address: SocketAddr, root: &Path) -> Result<String
 }
 
 #[tokio::test]
-#[ignore = "needs pebble"]
+#[ignore = "needs pebble and nats-server"]
 async fn certificates_are_issued_for_served_names_renewed_and_kept_through_an_outage() -> Result<()> {
     let (folder, dns, key) = (tempfile::tempdir()?, Dns::start().await?, new_key());
     let [api, management, public] = [free_address()?, free_address()?, free_address()?];
@@ -37,7 +37,7 @@ async fn certificates_are_issued_for_served_names_renewed_and_kept_through_an_ou
     std::fs::write(&own_key, own.signing_key.serialize_pem())?;
     let settings = json!({"pebble": {
         "listenAddress": api, "managementListenAddress": management, "certificate": own_root, "privateKey": own_key,
-        "httpPort": 1, "tlsPort": public.port(), "certificateValidityPeriod": 24,
+        "httpPort": 1, "tlsPort": public.port(), "certificateValidityPeriod": 36,
     }});
     std::fs::write(&config, settings.to_string())?;
     let mut pebble = Command::new("pebble");
@@ -47,9 +47,13 @@ async fn certificates_are_issued_for_served_names_renewed_and_kept_through_an_ou
     until("pebble", async || fetch(&root_url, management, &own_root).await.is_ok()).await?;
     std::fs::write(&root, fetch(&root_url, management, &own_root).await?)?;
 
-    let start = async || {
+    let nats = testkit::cluster::Nats::start().await?;
+    let start = async |is_node: bool, state: &Path| {
         let relay = TestRelay::with(|it| {
-            (it.listen, it.hostname, it.state_dir) = (public, "relay.localhost".into(), Some(state.clone()));
+            (it.listen, it.hostname, it.state_dir) = (public, "relay.localhost".into(), Some(state.into()));
+            if is_node {
+                crate::cluster::join(&nats, it);
+            }
             it.domains.acme_directory = format!("https://localhost:{}/dir", api.port()).parse().ok();
             (it.domains.acme_ca_file, it.domains.dns_server) = (Some(own_root.clone()), Some(dns.address));
         });
@@ -60,7 +64,7 @@ async fn certificates_are_issued_for_served_names_renewed_and_kept_through_an_ou
     let visit = async |name: &str| fetch(&format!("https://{name}:{}/", public.port()), public, &root).await;
     dns.point(DOMAIN, key.did_key());
     dns.point("absent.customer.test", new_key().did_key());
-    let (_host, mut relay) = start().await?;
+    let (_host, mut relay) = start(false, &state).await?;
     assert!(visit(DOMAIN).await?.contains(DOMAIN));
     for name in ["absent.customer.test", "unknown.customer.test", "label.relay.localhost"] {
         assert!(visit(name).await.is_err());
@@ -73,11 +77,20 @@ async fn certificates_are_issued_for_served_names_renewed_and_kept_through_an_ou
         .collect();
     assert_eq!(files, [0o600; 3]);
 
-    tokio::time::sleep(ms(12_000)).await;
+    tokio::time::sleep(ms(20_000)).await;
     relay.until_metric(ISSUED, 4.0).await?;
+    relay.stop.finish().await?;
+
+    // A node of a cluster orders afresh, and the next one has its certificates from NATS alone.
+    let (_host, mut relay) = start(true, &folder.path().join("first")).await?;
+    assert!(visit(DOMAIN).await?.contains(DOMAIN));
     drop(pebble);
     relay.stop.finish().await?;
-    let (_host, relay) = start().await?;
+    let (_host, mut relay) = start(true, &folder.path().join("second")).await?;
+    assert!(visit(DOMAIN).await?.contains(DOMAIN));
+    relay.stop.finish().await?;
+
+    let (_host, relay) = start(false, &state).await?;
     assert!(visit(DOMAIN).await?.contains(DOMAIN));
     assert_eq!(relay.metric(ISSUED).await, 0.0);
     Ok(())

@@ -31,7 +31,11 @@ fn visit(name: &str) -> Request {
 }
 
 fn bid_for(name: &str) -> Request {
-    at(name, bid_with(&new_key(), &testkit::token(&new_key(), &format!("did:web:{DOMAIN}#pdr_temp_market"), BID)))
+    bid_via(name, name)
+}
+
+fn bid_via(name: &str, domain: &str) -> Request {
+    at(name, bid_with(&new_key(), &testkit::token(&new_key(), &format!("did:web:{domain}#pdr_temp_market"), BID)))
 }
 
 /// Answers with the name that was asked for, and whether the caller was verified.
@@ -47,10 +51,11 @@ async fn a_record_brings_requests_and_only_the_hosts_word_makes_the_domain_its_a
     for &transport in Transport::VARIANTS {
         let (key, name) = (new_key(), format!("{transport}.customer.test"));
         dns.point(&name, format!(" \"{}\" ", key.did_key()));
-        let host = Host::new(relay.url(), key).transport(transport).domain(DOMAIN.into());
+        let host = Host::new(relay.url(), key).transport(transport).domain(name.clone()).domain("sold.test".into());
         let _host = RunningHost::connect(host, report).await?;
         let spelled = format!("{}.:443", name.to_uppercase());
         assert_eq!(relay.send(bid_for(&spelled)).reply().await?.body(), &format!("{spelled:?} true"));
+        assert_eq!(relay.send(bid_via(&name, "sold.test")).reply().await?.body(), &format!("{name:?} false"));
     }
     let victim = new_key();
     dns.point(DOMAIN, name_of(&victim));
@@ -93,10 +98,11 @@ async fn a_domain_waits_for_its_host_and_outlasts_a_dns_outage() -> Result<()> {
     let mut host = RunningHost::connect(Host::new(relay.url(), key), report).await?;
     assert_eq!(early.reply().await?.status(), 200);
 
+    relay.send(visit("new.customer.test")).fails(404, "NotFound").await?;
     dns.zone().is_down = true;
     tokio::time::sleep(ms(250)).await;
     assert_eq!(relay.send(visit(DOMAIN)).reply().await?.status(), 200);
-    assert!(dns.zone().lookups > 1);
+    assert!(dns.zone().lookups > 2);
     relay.send(visit("new.customer.test")).fails(503, "IdentityUnavailable").await?;
     host.stop.finish().await??;
     relay.until_metric(r#"keyrelay_hosts{transport="h2"}"#, 0.0).await?;

@@ -57,19 +57,33 @@ async fn publish_and_watch_carry_lines_and_name_the_bad_ones() -> Result<()> {
         "\u{feff}{\"event\":\"load\",\"data\":{\"vm\":\"a\",\"n\":1}}",
         "",
         "oops",
+        &json!({"event": "load", "data": "x".repeat(300_000)}).to_string(),
         r#"{"event":"load","data":{"vm":"b"}}"#,
         r#"{"event":"log","data":"private"}"#,
-        r#"{"event":"load","data":{"vm":"a","n":12345678901234567890123}}"#,
+        r#"{"event":"load","data":{"vm":"a","s":"\ud83d","n":12345678901234567890123}}"#,
     ];
     let args = format!("publish --relay {url} --key {} --public load --guarded log={ACCOUNT}", key_file.display());
     let mut publish = keyrelay(&args)?;
     publish.child.stdin.take().unwrap().write_all(lines.join("\r\n").as_bytes())?;
     assert!(publish.exit_code().await? == 1 && publish.err().contains("line 3 was not published"), "{}", publish.err());
 
+    assert!(publish.err().contains("over the relay's limit"));
+
     let first: Value = serde_json::from_str(&watch.line(0).await?)?;
     assert_eq!(first, json!({"publisher": did, "event": "load", "data": {"vm": "a", "n": 1}, "tag": 7}));
     assert!(watch.line(1).await?.contains("12345678901234567890123"));
     assert_eq!((snoop.exit_code().await?, snoop.out()), (1, String::new()));
     assert!(snoop.err().contains("guard"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_signal_ends_clients_whose_relay_is_away() -> Result<()> {
+    for (command, code) in [(format!("watch {ACCOUNT} e"), 0), ("publish --public e".into(), 1)] {
+        let mut client = keyrelay(&format!("{command} --relay http://127.0.0.1:1"))?;
+        client.said("trying again").await?;
+        client.terminate()?;
+        assert_eq!(client.exit_code().await?, code);
+    }
     Ok(())
 }

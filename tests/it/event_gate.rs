@@ -236,3 +236,19 @@ async fn repeated_faults_make_one_line_without_secrets_and_the_relay_stops_clean
     );
     Ok(())
 }
+
+#[tokio::test]
+async fn a_publisher_goes_on_once_the_channel_that_took_over_has_closed() -> Result<()> {
+    let relay = TestRelay::start().await?;
+    let ((key, mut first), mut watcher) = (stage(&relay).await?, watcher(&relay).await?);
+    watcher.ask(subscribe(&key, json!({})), "subscribed").await?;
+    let mut second = Channel::open(relay.address, &key, true).await?;
+    second.ask(json!({"type": "declare", "event": "e"}), "declared").await?;
+    first.next("refused").await?;
+    first.ask(publish(1.into()), "refused").await?;
+    drop(second);
+    relay.until_metric("keyrelay_event_channels", 2.0).await?;
+    first.send(publish(2.into())).await?;
+    assert_eq!(watcher.next("event").await?["data"], 2);
+    Ok(())
+}

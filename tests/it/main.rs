@@ -8,6 +8,8 @@ mod admission;
 mod associate;
 mod attestation;
 mod caddy;
+mod cluster;
+mod cluster_faults;
 mod commands;
 mod deploy;
 mod docs;

@@ -14,6 +14,7 @@ use http_body_util::{BodyExt, StreamBody};
 use hyper_util::rt::TokioIo;
 use keyrelay::exchange::{BodyError, respond};
 use keyrelay::{Body, Request, Response};
+use testkit::cluster::Nats;
 use testkit::http::{Server, metric};
 use testkit::process::Process;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -261,7 +262,8 @@ fn descriptors(process: &Process) -> usize {
     std::fs::read_dir(format!("/proc/{}/fd", process.child.id())).map_or(0, Iterator::count)
 }
 
-pub async fn compare(transport: &str, serve_flags: &str) -> Result<()> {
+/// With `nats`, callers come to another node than the host does.
+async fn compare(transport: &str, serve_flags: &str, nats: Option<&Nats>) -> Result<()> {
     let abandoned = Arc::new(Semaphore::new(0));
     let signal = abandoned.clone();
     let server = Server::start(move |request| {
@@ -269,9 +271,15 @@ pub async fn compare(transport: &str, serve_flags: &str) -> Result<()> {
         async { answer.await.unwrap_or_else(|error| respond(StatusCode::BAD_REQUEST, error.to_string())) }
     });
     let server = server.await?;
-    let serve = keyrelay(&format!("{SERVE} --reconnect-grace 0s{serve_flags}"))?;
-    let (address, url) = (serve.said("listening on").await?.parse()?, serve.said("--relay").await?);
+    let cluster_flags = nats.map(|nats| format!(" --cluster-listen 127.0.0.1:0 {}", nats.flags())).unwrap_or_default();
+    let start = || keyrelay(&format!("{SERVE} --reconnect-grace 0s{serve_flags}{cluster_flags}"));
+    let (serve, far) = (start()?, nats.map(|_| start()).transpose()?);
+    let (address, url) =
+        (serve.said("listening on").await?.parse()?, far.as_ref().unwrap_or(&serve).said("--relay").await?);
     let admin = serve.said("metrics are at http://").await?.trim_end_matches("/metrics").parse()?;
+    for node in far.iter().flat_map(|far| [far, &serve]) {
+        node.said("connected to the node").await?;
+    }
     let tasks_at_start = metric(admin, "keyrelay_tasks").await?;
     let mut expose = keyrelay(&format!("expose {} --transport {transport} --relay {url}", server.address))?;
     let name = expose.line(0).await?.replace("http://", "");
@@ -305,15 +313,24 @@ pub async fn compare(transport: &str, serve_flags: &str) -> Result<()> {
 
 #[tokio::test]
 async fn over_json() -> Result<()> {
-    compare("json", "").await
+    compare("json", "", None).await
 }
 
 #[tokio::test]
 async fn over_h2() -> Result<()> {
-    compare("h2", "").await
+    compare("h2", "", None).await
 }
 
 #[tokio::test]
 async fn over_webrtc() -> Result<()> {
-    compare("webrtc", " --webrtc-listen 127.0.0.1:0").await
+    compare("webrtc", " --webrtc-listen 127.0.0.1:0", None).await
+}
+
+#[tokio::test]
+#[ignore = "needs nats-server"]
+async fn through_a_hop() -> Result<()> {
+    for transport in ["json", "h2", "webrtc"] {
+        compare(transport, " --webrtc-listen 127.0.0.1:0", Some(&Nats::start().await?)).await.context(transport)?;
+    }
+    Ok(())
 }

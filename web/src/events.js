@@ -105,6 +105,7 @@ export class Events {
   /** Sends what the current socket has room for. */
   #flush = () => {};
   #isClosing = false;
+  #maxFrameBytes = Infinity;
 
   /** @param {EventsOptions} options */
   constructor(options) {
@@ -175,7 +176,7 @@ export class Events {
       );
     } else {
       this.#watches.set(id, watching);
-      this.#socket?.send(watching.frames.subscribe);
+      this.#send(watching.frames.subscribe);
     }
     return watching;
   }
@@ -267,9 +268,10 @@ export class Events {
         socket.bufferedAmount < MAX_BUFFERED_BYTES
       ) {
         const [{ frame, declares }] = this.#queue.splice(0, 1);
-        if (declares) this.#declarations.set(declares, frame);
-        else mayLoseEvents = true;
-        socket.send(frame);
+        if (this.#send(frame)) {
+          if (declares) this.#declarations.set(declares, frame);
+          else mayLoseEvents = true;
+        }
         this.#queue[QUEUE_FRAMES - 1]?.resolve();
       }
       if (this.#queue.length > 0) {
@@ -296,6 +298,7 @@ export class Events {
           this.#take(frame, line.length, message);
         } else if (frame.type === "welcome") {
           isWelcome = true;
+          this.#maxFrameBytes = Number(frame.maxFrame);
           clearTimeout(deadline);
           onOpen();
           this.#resume(socket);
@@ -322,13 +325,31 @@ export class Events {
     });
   }
 
+  /**
+   * Refuses a frame that is too large as the relay would, but without losing the channel.
+   *
+   * @param {string} frame
+   */
+  #send(frame) {
+    // A UTF-16 unit takes at most three bytes.
+    const limit = this.#maxFrameBytes;
+    if (frame.length * 3 > limit && new Blob([frame]).size > limit) {
+      const { type: of, event, tag } = JSON.parse(frame);
+      const message = `it is over the relay's limit of ${limit} bytes`;
+      this.#take({ type: "refused", of, event, tag, message }, 0, {});
+      return false;
+    }
+    this.#socket?.send(frame);
+    return true;
+  }
+
   /** @param {WebSocket} socket Has just been welcomed. */
   #resume(socket) {
     this.#socket = socket;
     for (const frame of this.#declarations.values()) socket.send(frame);
     for (const watching of this.#watches.values()) {
       watching.isAcknowledged = false;
-      socket.send(watching.frames.subscribe);
+      this.#send(watching.frames.subscribe);
     }
     this.#report({ state: "online" });
     this.#flush();
@@ -412,7 +433,7 @@ class Watching {
       this.#push({ type, ...this.#stamp, data }, chars);
     } else if (type === "subscribed" && !this.isAcknowledged) {
       this.isAcknowledged = true;
-      if (last && (last.run !== run || last.seq !== seq)) this.#noteMissed();
+      if (last && (!run || last.run !== run || last.seq !== seq)) this.#noteMissed();
       this.#push({ type }, chars);
     } else {
       return;

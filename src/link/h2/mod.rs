@@ -8,9 +8,8 @@ mod relay_end;
 mod session;
 mod tunnel;
 
-use http::HeaderName;
-
 pub use host_end::HostEnd;
+use http::HeaderName;
 pub use relay_end::{Sender, open};
 
 pub const PATH: &str = "/link/h2";

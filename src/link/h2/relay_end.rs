@@ -9,7 +9,6 @@ use std::sync::atomic::{
 };
 use std::task::{Context, Poll, Waker};
 
-use crate::exchange::websocket::BRIEF_CLOSE;
 use bytes::Bytes;
 use h2::client::{Builder, Connection, ResponseFuture, SendRequest};
 use h2::{Reason, RecvStream, SendStream};
@@ -25,6 +24,7 @@ use super::inbound::Inbound;
 use super::outbound::send_body;
 use super::session::{Session, ended};
 use super::{UPGRADE, configured, tunnel};
+use crate::exchange::websocket::BRIEF_CLOSE;
 use crate::exchange::{Body, Charge, ErrorName, Failure, Request, Response, Socket, headers, splice};
 use crate::link::driver::drive;
 use crate::link::liveness::Meter;

@@ -19,6 +19,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use self::order::{Authority, Issued};
+use super::cluster::Shared;
 use super::{Settings, StartError, State, domains, stored};
 use crate::exchange::BodyError;
 use crate::identity::unix_time;
@@ -30,7 +31,7 @@ const ORDER_DEADLINE: Duration = Duration::from_secs(240);
 const FIRST_PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 /// Let's Encrypt allows an account 300 orders in three hours, and renewals need some of them.
-const NEW_NAMES_PER_HOUR: NonZeroU32 = NonZeroU32::new(50).expect("it is not zero");
+const FIRST_ORDERS_PER_HOUR: NonZeroU32 = NonZeroU32::new(50).expect("it is not zero");
 /// For a new custom domain. Its next handshake starts over.
 const MAX_FIRST_ATTEMPTS: u32 = 4;
 const ACCOUNT_FILE: &str = "_account.json";
@@ -40,7 +41,7 @@ pub struct Acme {
     folder: PathBuf,
     /// A name is here while a task keeps its certificate.
     names: Mutex<HashMap<String, watch::Sender<Option<Certificate>>>>,
-    new_names: DefaultDirectRateLimiter,
+    first_orders: DefaultDirectRateLimiter,
 }
 
 #[derive(Clone)]
@@ -83,7 +84,12 @@ impl Acme {
             challenges: Default::default(),
         };
         let names = Mutex::new(load_all(&folder)?);
-        Ok(Some(Self { authority, folder, names, new_names: RateLimiter::direct(Quota::per_hour(NEW_NAMES_PER_HOUR)) }))
+        Ok(Some(Self {
+            authority,
+            folder,
+            names,
+            first_orders: RateLimiter::direct(Quota::per_hour(FIRST_ORDERS_PER_HOUR)),
+        }))
     }
 
     /// Starts to keep the stored certificates, and one for the hostname if it `needs_own`.
@@ -99,6 +105,29 @@ impl Acme {
         self.authority.challenges.lock().get(name).cloned()
     }
 
+    /// For an order that another node has open.
+    pub fn set_challenge(&self, name: &str, digest: Option<&[u8]>) -> Result<(), BodyError> {
+        match digest {
+            Some(digest) => self.authority.challenges.lock().insert(name.into(), order::proof(name, digest)?),
+            None => self.authority.challenges.lock().remove(name),
+        };
+        Ok(())
+    }
+
+    /// Takes a certificate that another node has got, unless this one has a later one.
+    pub(super) fn adopt(&self, relay: &Arc<State>, name: &str, issued: &[u8]) -> Result<(), BodyError> {
+        let (certificate, mut names) = (Certificate::parse(&serde_json::from_slice(issued)?)?, self.names.lock());
+        let is_new = !names.contains_key(name);
+        let current = names.entry(name.into()).or_default();
+        if current.borrow().as_ref().is_none_or(|own| own.expiry < certificate.expiry) {
+            current.send_replace(Some(certificate));
+        }
+        if is_new {
+            spawn_keeper(relay, name, current);
+        }
+        Ok(())
+    }
+
     /// Waits for an order if there is no certificate yet, and starts one if the name may have one.
     pub(super) async fn certificate(&self, relay: &Arc<State>, name: &str, asker: IpAddr) -> Option<Arc<CertifiedKey>> {
         let is_new = !self.names.lock().contains_key(name);
@@ -107,7 +136,7 @@ impl Acme {
         }
         let mut current = {
             let mut names = self.names.lock();
-            if !names.contains_key(name) && names.len() < MAX_NAMES && self.new_names.check().is_ok() {
+            if !names.contains_key(name) && names.len() < MAX_NAMES && self.first_orders.check().is_ok() {
                 spawn_keeper(relay, name, names.entry(name.into()).or_default());
             }
             names.get(name)?.subscribe()
@@ -125,7 +154,10 @@ impl Acme {
                 sleep(wait.min(LONGEST_PAUSE)).await;
                 continue;
             }
-            if is_own || domains::is_served(relay, name, Ipv4Addr::UNSPECIFIED.into()).await {
+            let is_wanted = is_own || domains::is_served(relay, name, Ipv4Addr::UNSPECIFIED.into()).await;
+            // The first attempt at a new name was counted when it was asked for.
+            let is_counted = is_own || expiry > 0.0 || failures == 0;
+            if is_wanted && (is_counted || self.first_orders.check().is_ok()) && has_turn(relay, name).await {
                 let outcome = self.renew(relay, name, &file).await;
                 relay.metrics.count_order(outcome.is_ok());
                 match outcome {
@@ -149,8 +181,16 @@ impl Acme {
     }
 
     async fn renew(&self, relay: &State, name: &str, file: &Path) -> Result<Certificate, BodyError> {
-        let issued = timeout(ORDER_DEADLINE, self.authority.order(name)).await;
+        let issued = timeout(ORDER_DEADLINE, self.authority.order(name, relay.cluster.as_ref())).await;
         self.authority.challenges.lock().remove(name);
+        if let Some(cluster) = &relay.cluster {
+            _ = cluster.share(Shared::Challenge, name, None).await;
+            if let Ok(Ok(issued)) = &issued
+                && let Err(error) = cluster.share(Shared::Certificate, name, Some(&serde_json::to_vec(issued)?)).await
+            {
+                relay.faults.log("CertificateNotShared", &causes(&*error));
+            }
+        }
         let issued = issued??;
         let certificate = Certificate::parse(&issued)?;
         // It is used even so: ordering it again would run into the server's limits.
@@ -159,6 +199,12 @@ impl Acme {
         }
         Ok(certificate)
     }
+}
+
+/// In a cluster, one node a minute may order a name.
+async fn has_turn(relay: &State, name: &str) -> bool {
+    let Some(cluster) = &relay.cluster else { return true };
+    cluster.spend(format!("{name} {}", unix_time() as u64 / 60).as_bytes()).await.is_ok()
 }
 
 fn spawn_keeper(relay: &Arc<State>, name: &str, current: &watch::Sender<Option<Certificate>>) {

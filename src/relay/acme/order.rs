@@ -20,6 +20,7 @@ use tokio::sync::OnceCell;
 use url::Url;
 
 use crate::exchange::{Body, BodyError};
+use crate::relay::cluster::{Cluster, Shared};
 use crate::relay::stored;
 
 const POLLING: RetryPolicy = RetryPolicy::new().backoff(1.5).timeout(Duration::from_secs(90));
@@ -43,7 +44,7 @@ pub struct Authority {
 }
 
 impl Authority {
-    pub async fn order(&self, name: &str) -> Result<Issued, BodyError> {
+    pub async fn order(&self, name: &str, cluster: Option<&Cluster>) -> Result<Issued, BodyError> {
         let account = self.account.get_or_try_init(|| self.open_account()).await?;
         let mut order = account.new_order(&NewOrder::new(&[Identifier::Dns(name.into())])).await?;
         let mut authorizations = order.authorizations();
@@ -52,8 +53,13 @@ impl Authority {
             if authorization.status != AuthorizationStatus::Valid {
                 let mut challenge =
                     authorization.challenge(ChallengeType::TlsAlpn01).ok_or("TLS-ALPN-01 is not offered")?;
-                let proof = proof(name, challenge.key_authorization().digest().as_ref())?;
-                self.challenges.lock().insert(name.into(), proof);
+                let digest = challenge.key_authorization().digest().as_ref().to_vec();
+                self.challenges.lock().insert(name.into(), proof(name, &digest)?);
+                if let Some(cluster) = cluster {
+                    // The validation may come to any node.
+                    cluster.share(Shared::Challenge, name, Some(&digest)).await?;
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                }
                 challenge.set_ready().await?;
             }
         }
@@ -80,7 +86,7 @@ impl Authority {
 }
 
 /// RFC 8737's self-signed certificate.
-fn proof(name: &str, digest: &[u8]) -> Result<Arc<CertifiedKey>, BodyError> {
+pub fn proof(name: &str, digest: &[u8]) -> Result<Arc<CertifiedKey>, BodyError> {
     let (key, mut params) = (rcgen::KeyPair::generate()?, rcgen::CertificateParams::new([name.to_owned()])?);
     params.custom_extensions.push(rcgen::CustomExtension::new_acme_identifier(digest));
     let signer = any_ecdsa_type(&PrivateKeyDer::Pkcs8(key.serialize_der().into()))?;

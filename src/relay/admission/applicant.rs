@@ -20,7 +20,7 @@ pub async fn issue_nonce(relay: &State, address: IpAddr, request: Request) -> Re
     struct Input {
         key: String,
     }
-    check_rate(&relay.admission.nonce_rate, address)?;
+    check_rate(relay, &relay.admission.nonce_rate, address)?;
     authenticate(relay, headers::bearer_token(request.headers())?, NONCE_METHOD).await?;
     let input = serde_json::from_slice::<Input>(&buffer::read_unproven(relay, request.into_body()).await?).ok();
     let input = input.ok_or_else(|| ErrorName::InvalidRequest.because("the body must be JSON with a key"))?;
@@ -56,10 +56,14 @@ impl Applicant {
         let vouches =
             self.query.repo.as_ref().map(|repo| (repo, Some(&key))).or((!issuer.is_key()).then_some((issuer, None)));
         let membership = check_policy(relay, &did, vouches).await?;
-        relay.admission.nonces.spend(&nonce).map_err(|error| not_spent(error, BAD_NONCE))?;
+        let spent = match &relay.cluster {
+            Some(cluster) => Box::pin(cluster.spend(&nonce)).await,
+            None => relay.admission.nonces.spend(&nonce),
+        };
+        spent.map_err(|error| not_spent(error, BAD_NONCE))?;
         if membership.as_ref().is_some_and(|membership| membership.bound_key.is_none()) {
             // Nothing else ties the token to this key, so whoever saw it could register another.
-            self.token.spend(relay)?;
+            self.token.spend(relay).await?;
         }
         Ok(Admitted {
             token_expiry: Some(self.token.expiry.saturating_sub(EXPIRY_LEEWAY as u64)),

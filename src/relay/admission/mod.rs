@@ -5,11 +5,11 @@ mod applicant;
 use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr};
 
+pub use applicant::{Applicant, issue_nonce};
 use http::request::Parts;
 
-pub use applicant::{Applicant, issue_nonce};
-
 use super::claims::Claims;
+use super::cluster::{self, Cluster};
 use super::membership::Membership;
 use super::nonce::Nonces;
 use super::rate::AddressRate;
@@ -37,13 +37,13 @@ pub struct Admission {
 }
 
 impl Admission {
-    pub fn new(settings: &Settings) -> Self {
+    pub fn new(settings: &Settings, cluster: Option<&Cluster>) -> Self {
         let rate = settings.limits.registration_rate;
         let burst = settings.limits.registration_burst.map_or(rate.saturating_mul(DEFAULT_BURST_SECONDS), u32::from);
         Self {
             audience: format!("did:web:{}", settings.hostname),
             allowed: settings.allowed_dids.iter().cloned().collect(),
-            nonces: Nonces::new(settings.timeouts.nonce_ttl),
+            nonces: Nonces::new(settings.timeouts.nonce_ttl, cluster.map(|cluster| cluster.keys.nonces.clone())),
             spent_tokens: Spent::default(),
             nonce_rate: AddressRate::new(rate, burst),
             link_rate: AddressRate::new(rate, burst),
@@ -51,7 +51,8 @@ impl Admission {
     }
 }
 
-/// A host that has been proven and has passed policy. Only this module makes one.
+/// A host that has been proven and has passed policy. Only this module makes one, here or at another node.
+#[derive(serde::Serialize, serde::Deserialize)]
 pub struct Admitted {
     did: Did,
     pub audiences: Box<[Did]>,
@@ -61,7 +62,10 @@ pub struct Admitted {
     pub requires_attestation: bool,
     pub address: IpAddr,
     /// Present if an operator stands behind the host.
+    #[serde(skip)]
     pub membership: Option<Box<Membership>>,
+    /// Whether the host makes a new link when it is asked to.
+    pub can_move: bool,
 }
 
 impl Admitted {
@@ -84,6 +88,7 @@ struct Query {
     domains: Claims,
     repo: Option<Did>,
     requires_attestation: bool,
+    can_move: bool,
 }
 
 impl Query {
@@ -111,6 +116,7 @@ impl Query {
                 }
                 "repo" => query.repo = Some(did()?),
                 "require_attestation" => query.requires_attestation = value != "false",
+                "can_move" => query.can_move = value != "false",
                 "registration" => query.registration = value.into(),
                 "did" => query.did = value.into(),
                 "service_auth" => query.service_auth = Some(value.into()),
@@ -130,6 +136,7 @@ impl Query {
             audiences: self.audiences.into(),
             domains: self.domains,
             token_expiry: None,
+            can_move: self.can_move,
             requires_attestation: self.requires_attestation,
             address,
             membership,
@@ -149,7 +156,7 @@ pub async fn admit_repo(relay: &State, address: IpAddr, request: &Parts, method:
     }
     let membership = check_policy(relay, &token.issuer, Some((&token.issuer, None))).await?;
     // Each use makes the relay write a record.
-    SeenToken::from(&token).spend(relay)?;
+    SeenToken::from(&token).spend(relay).await?;
     Ok(query.admitted(token.issuer, address, membership))
 }
 
@@ -222,8 +229,14 @@ impl From<&Token<'_>> for SeenToken {
 }
 
 impl SeenToken {
-    fn spend(&self, relay: &State) -> Result<(), Failure> {
-        let spent = relay.admission.spent_tokens.spend(self.fingerprint, self.expiry, || unix_time() as u64);
+    async fn spend(&self, relay: &State) -> Result<(), Failure> {
+        let spent = match &relay.cluster {
+            Some(_) if self.expiry > unix_time() as u64 + cluster::SPENT_FOR.as_secs() => {
+                return Err(refuse("the repo's token must expire within an hour"));
+            }
+            Some(cluster) => Box::pin(cluster.spend(&self.fingerprint)).await,
+            None => relay.admission.spent_tokens.spend(self.fingerprint, self.expiry, || unix_time() as u64),
+        };
         spent.map_err(|error| not_spent(error, "the repo's token has been used or has expired"))
     }
 }
@@ -231,6 +244,7 @@ impl SeenToken {
 fn not_spent(error: SpendError, why: &str) -> Failure {
     match error {
         SpendError::SpentOrExpired => refuse(why),
+        SpendError::Unknown => cluster::unavailable("this node cannot reach NATS"),
         SpendError::Overloaded => ErrorName::RateLimited.because("too many registrations are under way"),
     }
 }
@@ -240,10 +254,13 @@ fn refuse(why: &str) -> Failure {
 }
 
 pub fn check_link_rate(relay: &State, address: IpAddr) -> Result<(), Failure> {
-    check_rate(&relay.admission.link_rate, address)
+    check_rate(relay, &relay.admission.link_rate, address)
 }
 
-fn check_rate(rate: &AddressRate, address: IpAddr) -> Result<(), Failure> {
+fn check_rate(relay: &State, rate: &AddressRate, address: IpAddr) -> Result<(), Failure> {
+    if relay.cluster.is_some() && relay.leaving.is_cancelled() {
+        return Err(cluster::unavailable("this node is leaving"));
+    }
     let why = "this address is over the limit on registrations a second";
     if rate.allows(address) { Ok(()) } else { Err(ErrorName::RateLimited.because(why)) }
 }

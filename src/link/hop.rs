@@ -1,0 +1,107 @@
+//! The way to a host whose link another node holds: an `h2` link between the two nodes, which all such hosts share.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use http::header::CONTENT_LENGTH;
+use http::{HeaderName, HeaderValue};
+use parking_lot::RwLock;
+
+use super::{SendError, Transport, h2, link_lost};
+use crate::exchange::{ErrorName, Failure, Request, Response, respond};
+use crate::identity::Label;
+
+/// The link whose policy the gate has applied, and its label.
+const TARGET: HeaderName = HeaderName::from_static("x-relay-hop");
+/// Marks the far node's own answers. A link's host end would remove a name that starts with `x-relay-`.
+const FAILURE: HeaderName = HeaderName::from_static("keyrelay-hop-failure");
+const MAX_MESSAGE_LEN: usize = 4096;
+
+/// Another node.
+pub struct Node {
+    pub address: SocketAddr,
+    /// Absent while it cannot be reached.
+    pub link: RwLock<Option<Arc<h2::Sender>>>,
+}
+
+impl Node {
+    pub fn is_connected(&self) -> bool {
+        self.link.read().as_ref().is_some_and(|link| link.is_open())
+    }
+}
+
+pub struct Sender {
+    pub node: Arc<Node>,
+    /// The kind of the host's own link.
+    pub transport: Transport,
+    target: HeaderValue,
+    /// The node has said that the link is gone, ahead of the directory.
+    is_gone: AtomicBool,
+}
+
+impl Sender {
+    pub fn new(node: Arc<Node>, transport: Transport, label: &Label, since: u64) -> Option<Self> {
+        Some(Self { node, transport, target: format!("{since} {label}").try_into().ok()?, is_gone: false.into() })
+    }
+
+    pub fn is_open(&self) -> bool {
+        !self.is_gone.load(Relaxed) && self.node.is_connected()
+    }
+
+    pub async fn send(&self, request: Request) -> Result<Response, SendError> {
+        let Some(link) = self.node.link.read().clone() else { return Err(SendError::Unsent(Box::new(request))) };
+        let (mut head, body) = request.into_parts();
+        let spare = body.as_whole().map(|bytes| Request::from_parts(head.clone(), bytes.clone().into()));
+        head.headers.insert(TARGET, self.target.clone());
+        let failure = match link.send(Request::from_parts(head, body)).await {
+            Ok(response) if !response.headers().contains_key(FAILURE) => return Ok(response),
+            Ok(response) => Box::pin(read_failure(response)).await.unwrap_or_else(link_lost),
+            Err(SendError::Failed(failure)) => failure,
+            Err(SendError::Unsent(mut request)) => {
+                request.headers_mut().remove(TARGET);
+                return Err(SendError::Unsent(request));
+            }
+        };
+        if failure.name != ErrorName::HostOffline {
+            return Err(failure.into());
+        }
+        self.is_gone.store(true, Relaxed);
+        Err(spare.map_or(failure.into(), |spare| SendError::Unsent(Box::new(spare))))
+    }
+}
+
+async fn read_failure(response: Response) -> Option<Failure> {
+    let name: ErrorName = response.headers().get(FAILURE)?.to_str().ok()?.parse().ok()?;
+    let message = response.into_body().read(MAX_MESSAGE_LEN).await.unwrap_or_default();
+    Some(name.because(String::from_utf8_lossy(&message).into_owned()))
+}
+
+/// The far end: answers with what `deliver` makes of the label, the link and the request.
+pub async fn answer(
+    mut request: Request,
+    deliver: impl AsyncFnOnce(&str, u64, Request) -> Result<Response, Failure>,
+) -> Response {
+    let target = request.headers_mut().remove(TARGET);
+    let target = target.as_ref().and_then(|target| target.to_str().ok()?.split_once(' '));
+    let outcome = match target.and_then(|(since, label)| Some((since.parse().ok()?, label))) {
+        Some((since, label)) => deliver(label, since, request).await,
+        // A probe.
+        None => Ok(Response::default()),
+    };
+    match outcome {
+        Ok(mut response) => {
+            response.headers_mut().remove(FAILURE);
+            // The near node gets a stream, and could not tell its caller the length.
+            if let Some(len @ 1..) = response.body().as_whole().map(|body| body.len()) {
+                response.headers_mut().entry(CONTENT_LENGTH).or_insert(len.into());
+            }
+            response
+        }
+        Err(failure) => {
+            let mut response = respond(failure.name.status(), failure.message.into_owned());
+            response.headers_mut().insert(FAILURE, HeaderValue::from_static(failure.name.into()));
+            response
+        }
+    }
+}
