@@ -15,6 +15,13 @@ groups:
         annotations:
           summary: Prometheus has no job named keyrelay, so no other alert can fire.
 
+      - alert: KeyrelayClusterDegraded
+        expr: keyrelay_cluster_degraded{job="keyrelay"} == 1
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: The node cannot use NATS, so no host can register there.
+
       - alert: KeyrelayRestarting
         expr: changes(process_start_time_seconds{job="keyrelay"}[30m]) > 3
         labels: { severity: warning }

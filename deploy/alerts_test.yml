@@ -18,6 +18,22 @@ tests:
             exp_annotations:
               summary: The relay does not answer scrapes.
 
+  - name: KeyrelayClusterDegraded
+    interval: 1m
+    input_series:
+      - series: keyrelay_cluster_degraded{job="keyrelay", instance="bad"}
+        values: 1x10
+      - series: keyrelay_cluster_degraded{job="keyrelay", instance="good"}
+        values: 0 0 0 0 1 0x5
+    alert_rule_test:
+      - { alertname: KeyrelayClusterDegraded, eval_time: 1m, exp_alerts: [] }
+      - alertname: KeyrelayClusterDegraded
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: { job: keyrelay, instance: bad, severity: critical }
+            exp_annotations:
+              summary: The node cannot use NATS, so no host can register there.
+
   - name: KeyrelayNotScraped
     interval: 1m
     input_series:

@@ -4,7 +4,7 @@ kind: Deployment
 metadata:
   name: keyrelay
 spec:
-  # A relay is one process: a second one would not know the first one's hosts.
+  # Without --cluster, a second relay would not know the first one's hosts.
   replicas: 1
   strategy:
     type: Recreate
