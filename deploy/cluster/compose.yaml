@@ -18,7 +18,7 @@ x-node: &node
   read_only: true
   cap_drop: [ALL]
   ulimits: { nofile: 524288 }
-  stop_grace_period: 45s
+  stop_grace_period: 60s
   restart: unless-stopped
 
 services:

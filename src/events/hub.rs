@@ -14,6 +14,7 @@ use super::filter::{Index, Members};
 use super::frame::EventName;
 use super::outbox::Outbox;
 use crate::exchange::Charge;
+use crate::identity::unix_time;
 use crate::text::one_line;
 
 type TopicName = (Box<str>, EventName);
@@ -28,6 +29,7 @@ pub struct Report<'a> {
     pub event: Cow<'a, str>,
     pub run: Cow<'a, str>,
     pub seq: u64,
+    pub since: u64,
     pub guard: Cow<'a, Option<Guard>>,
     pub has_ended: bool,
 }
@@ -71,6 +73,8 @@ struct Source {
     /// Absent for a public event.
     guard: Option<Guard>,
     run: String,
+    /// When the run began, at its publisher's node, in Unix milliseconds.
+    since: u64,
     seq: u64,
     /// The latest frame, and where its data begins.
     latest: (String, usize),
@@ -148,14 +152,25 @@ impl Topic {
         if let Some(tap) = self.hub.tap.get().filter(|_| source.peer.is_local) {
             let (publisher, event, run) =
                 ((*self.name.0).into(), self.name.1.as_str().into(), source.run.as_str().into());
-            let report =
-                Report { publisher, event, run, seq: source.seq, guard: Cow::Borrowed(&source.guard), has_ended };
+            let report = Report {
+                publisher,
+                event,
+                run,
+                seq: source.seq,
+                since: source.since,
+                guard: Cow::Borrowed(&source.guard),
+                has_ended,
+            };
             tap(Some((&report, &source.latest.0[source.latest.1..])));
         }
     }
 
+    pub fn declared_since(&self) -> Option<u64> {
+        self.state.lock().source.as_ref().map(|source| source.since)
+    }
+
     pub fn is_declared(&self) -> bool {
-        self.state.lock().source.is_some()
+        self.declared_since().is_some()
     }
 
     fn refuse_guarded(&self, peer: &Peer, ending: &str) {
@@ -177,7 +192,16 @@ impl Topic {
                     self.tell(&other.peer, json!({"type": "refused", "of": "declare", "message": message}), "}");
                 }
                 let run = format!("{:016x}", rand::random::<u64>());
-                Source { id, peer: peer.clone(), guard, run, seq: 0, latest: Default::default(), held }
+                Source {
+                    id,
+                    peer: peer.clone(),
+                    guard,
+                    run,
+                    since: (unix_time() * 1000.0) as u64,
+                    seq: 0,
+                    latest: Default::default(),
+                    held,
+                }
             }
         };
         state.watchers.retain(&mut |watcher| {
@@ -237,6 +261,11 @@ pub struct Declaration {
 }
 
 impl Declaration {
+    pub fn backdated(self, since: u64) -> Self {
+        self.topic.state.lock().source.iter_mut().filter(|it| it.id == self.id).for_each(|it| it.since = since);
+        self
+    }
+
     /// Whether anyone would see an event.
     pub fn is_watched(&self) -> bool {
         self.topic.is_watched.load(Relaxed)

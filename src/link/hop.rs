@@ -1,4 +1,4 @@
-//! The way to a host whose link another node holds: an `h2` link between the two nodes, which all such hosts share.
+//! The way to a host whose link another node holds: `h2` links between the two nodes, which all such hosts share.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -10,6 +10,7 @@ use parking_lot::RwLock;
 
 use super::{SendError, Transport, h2, link_lost};
 use crate::exchange::{ErrorName, Failure, Request, Response, respond};
+use crate::gate::Callback;
 use crate::identity::Label;
 
 /// The link whose policy the gate has applied, and its label.
@@ -21,13 +22,13 @@ const MAX_MESSAGE_LEN: usize = 4096;
 /// Another node.
 pub struct Node {
     pub address: SocketAddr,
-    /// Absent while it cannot be reached.
-    pub link: RwLock<Option<Arc<h2::Sender>>>,
+    /// For callbacks, and for all else, so that stalled streams cannot hold a callback up. Absent while they are down.
+    pub lanes: [RwLock<Option<Arc<h2::Sender>>>; 2],
 }
 
 impl Node {
     pub fn is_connected(&self) -> bool {
-        self.link.read().as_ref().is_some_and(|link| link.is_open())
+        self.lanes.iter().all(|lane| lane.read().as_ref().is_some_and(|link| link.is_open()))
     }
 }
 
@@ -50,7 +51,8 @@ impl Sender {
     }
 
     pub async fn send(&self, request: Request) -> Result<Response, SendError> {
-        let Some(link) = self.node.link.read().clone() else { return Err(SendError::Unsent(Box::new(request))) };
+        let lane = usize::from(!matches!(Callback::of(&request), Ok(Some(_))));
+        let Some(link) = self.node.lanes[lane].read().clone() else { return Err(SendError::Unsent(Box::new(request))) };
         let (mut head, body) = request.into_parts();
         let spare = body.as_whole().map(|bytes| Request::from_parts(head.clone(), bytes.clone().into()));
         head.headers.insert(TARGET, self.target.clone());

@@ -75,6 +75,8 @@ async fn deliver(
     loop {
         let Some(in_use) = slot.host().take_link(hop) else {
             if hop.is_some() {
+                // A stand-by may serve by now.
+                relay.registry.note_change(slot.host().label());
                 return Err(offline());
             }
             wait_until = wait_until.or_else(|| Some(Instant::now() + slot.host().patience()?));

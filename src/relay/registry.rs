@@ -219,6 +219,7 @@ impl Host {
     pub fn retire(&self, session: &Session) {
         let _no_one_is_taking_it = self.links.lock();
         session.is_retired.store(true, Relaxed);
+        self.note_change(session);
     }
 
     pub fn dismiss(&self, own: &Arc<Session>, goodbye: Goodbye) {

@@ -116,11 +116,16 @@ impl Acme {
 
     /// Takes a certificate that another node has got, unless this one has a later one.
     pub(super) fn adopt(&self, relay: &Arc<State>, name: &str, issued: &[u8]) -> Result<(), BodyError> {
-        let (certificate, mut names) = (Certificate::parse(&serde_json::from_slice(issued)?)?, self.names.lock());
+        let issued: Issued = serde_json::from_slice(issued)?;
+        let (certificate, mut names) = (Certificate::parse(&issued)?, self.names.lock());
+        if certificate.expiry < unix_time() {
+            return Ok(());
+        }
         let is_new = !names.contains_key(name);
         let current = names.entry(name.into()).or_default();
         if current.borrow().as_ref().is_none_or(|own| own.expiry < certificate.expiry) {
             current.send_replace(Some(certificate));
+            tokio::spawn(store(relay.clone(), self.file_of(name), issued));
         }
         if is_new {
             spawn_keeper(relay, name, current);
@@ -144,8 +149,12 @@ impl Acme {
         current.wait_for(Option::is_some).await.ok()?.as_ref().map(|certificate| certificate.pair.clone())
     }
 
+    fn file_of(&self, name: &str) -> PathBuf {
+        self.folder.join(format!("{name}.json"))
+    }
+
     async fn keep(&self, relay: &Arc<State>, name: &str, current: watch::Sender<Option<Certificate>>) {
-        let (is_own, file) = (name == relay.settings.hostname, self.folder.join(format!("{name}.json")));
+        let (is_own, file) = (name == relay.settings.hostname, self.file_of(name));
         let mut failures = 0;
         loop {
             let (renew_at, expiry) = current.borrow().as_ref().map_or((0.0, 0.0), |it| (it.renew_at, it.expiry));
@@ -175,12 +184,15 @@ impl Acme {
             sleep(FIRST_PAUSE.saturating_mul(4u32.saturating_pow(failures - 1)).min(LONGEST_PAUSE)).await;
             if !is_own && expiry < unix_time() && failures >= MAX_FIRST_ATTEMPTS {
                 _ = tokio::fs::remove_file(file).await;
+                if let Some(cluster) = relay.cluster.as_ref().filter(|_| expiry > 0.0) {
+                    _ = cluster.share(Shared::Certificate, name, None).await;
+                }
                 return drop(self.names.lock().remove(name));
             }
         }
     }
 
-    async fn renew(&self, relay: &State, name: &str, file: &Path) -> Result<Certificate, BodyError> {
+    async fn renew(&self, relay: &Arc<State>, name: &str, file: &Path) -> Result<Certificate, BodyError> {
         let issued = timeout(ORDER_DEADLINE, self.authority.order(name, relay.cluster.as_ref())).await;
         self.authority.challenges.lock().remove(name);
         if let Some(cluster) = &relay.cluster {
@@ -193,11 +205,15 @@ impl Acme {
         }
         let issued = issued??;
         let certificate = Certificate::parse(&issued)?;
-        // It is used even so: ordering it again would run into the server's limits.
-        if let Err(error) = stored::save(file.into(), &issued).await {
-            relay.faults.log("CertificateNotStored", &causes(&error));
-        }
+        store(relay.clone(), file.into(), issued).await;
         Ok(certificate)
+    }
+}
+
+/// A certificate that cannot be stored is used even so: ordering it again would run into the server's limits.
+async fn store(relay: Arc<State>, file: PathBuf, issued: Issued) {
+    if let Err(error) = stored::save(file, &issued).await {
+        relay.faults.log("CertificateNotStored", &causes(&error));
     }
 }
 

@@ -1,4 +1,4 @@
-//! The connections between nodes. Each node dials every other, and sends its own requests on the one that it dialled.
+//! The connections between nodes. Each node dials every other, and sends its own requests on those that it dialled.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -8,6 +8,7 @@ use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::Cluster;
 use super::keys::tls_name;
@@ -25,19 +26,28 @@ const PROBE_EVERY: Duration = Duration::from_millis(500);
 const QUIET_PROBES_UNTIL_DEAD: u8 = 5;
 
 pub(super) async fn keep_dialled(relay: Arc<State>, id: String, node: Arc<hop::Node>) {
-    let mut backoff = Backoff::between(PAUSES);
-    while let Some(cluster) = &relay.cluster {
-        let Err(error) = carry(&relay, cluster, &id, &node).await;
-        if node.link.write().take().is_some() {
-            backoff = Backoff::between(PAUSES);
-        } else {
-            relay.faults.log("NodeUnreachable", &format!("{}: {}", node.address, causes(&*error)));
+    let keep = async |lane: usize| {
+        let mut backoff = Backoff::between(PAUSES);
+        while let Some(cluster) = &relay.cluster {
+            let Err(error) = carry(&relay, cluster, &id, &node, lane).await;
+            if node.lanes[lane].write().take().is_some() {
+                backoff = Backoff::between(PAUSES);
+            } else {
+                relay.faults.log("NodeUnreachable", &format!("{}: {}", node.address, causes(&*error)));
+            }
+            sleep(backoff.next_pause()).await;
         }
-        sleep(backoff.next_pause()).await;
-    }
+    };
+    tokio::join!(keep(0), keep(1));
 }
 
-async fn carry(relay: &State, cluster: &Cluster, id: &str, node: &hop::Node) -> Result<Infallible, BodyError> {
+async fn carry(
+    relay: &State,
+    cluster: &Cluster,
+    id: &str,
+    node: &hop::Node,
+    lane: usize,
+) -> Result<Infallible, BodyError> {
     let dial = async {
         let socket = TcpStream::connect(node.address).await?;
         socket.set_nodelay(true)?;
@@ -47,25 +57,37 @@ async fn carry(relay: &State, cluster: &Cluster, id: &str, node: &hop::Node) -> 
         Ok::<_, BodyError>(h2::open(Box::new(socket), &budgets).await?)
     };
     let (sender, mut driver) = timeout(CONNECT_DEADLINE, dial).await??;
-    let (sender, (_stay, mut goodbye)) = (Arc::new(sender), oneshot::channel());
+    let sender = Arc::new(sender);
+    let mut driver = AbortOnDropHandle::new(tokio::spawn(async move {
+        let (_stay, mut goodbye) = oneshot::channel();
+        driver.run(&mut goodbye).await
+    }));
     let watch = async {
         // Only an answer shows that the other node has accepted this one.
         timeout(CONNECT_DEADLINE, sender.send(probe())).await?.map_err(|_| "it did not accept this node")?;
-        *node.link.write() = Some(sender.clone());
-        tracing::info!("connected to the node at {}", node.address);
-        relay.registry.hosts().iter().for_each(|host| host.wake());
+        *node.lanes[lane].write() = Some(sender.clone());
+        if node.is_connected() {
+            tracing::info!("connected to the node at {}", node.address);
+            relay.registry.hosts().iter().for_each(|host| host.wake());
+        }
         let mut quiet = 0;
-        while quiet < QUIET_PROBES_UNTIL_DEAD {
+        while sender.is_open() {
+            if quiet == QUIET_PROBES_UNTIL_DEAD {
+                return Err::<(), BodyError>("it has gone silent".into());
+            }
             let received = sender.meter.traffic().0;
             _ = tokio::join!(timeout(PROBE_EVERY, sender.send(probe())), sleep(PROBE_EVERY));
             quiet = if sender.meter.traffic().0 == received { quiet + 1 } else { 0 };
         }
-        Err("it has gone silent".into())
+        Ok(())
     };
     tokio::select! {
-        ended = driver.run(&mut goodbye) => Err(ended.into()),
-        failed = watch => failed,
+        ended = &mut driver => return Err(ended?.into()),
+        watched = watch => watched?,
     }
+    // Its stream ids have run out, or the node is leaving. What is open on it goes on.
+    driver.detach();
+    Err("the connection takes no new requests".into())
 }
 
 fn probe() -> Request {

@@ -44,6 +44,8 @@ async fn move_off(host: Arc<Host>, session: Arc<Session>, shutdown_timeout: Dura
         _ = timeout(PATIENCE, session.link.send(request)).await;
         wait_until(PATIENCE, || has_moved() || !session.link.is_open()).await;
     }
+    // It is out of reach from now until it has reconnected, so it goes on serving until it has nothing open.
+    wait_until(shutdown_timeout, || has_moved() || !session.is_in_use()).await;
     host.retire(&session);
     wait_until(if has_moved() { shutdown_timeout } else { PATIENCE }, || !session.is_in_use()).await;
     host.dismiss(&session, Goodbye::SHUTDOWN);

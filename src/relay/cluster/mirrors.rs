@@ -77,24 +77,28 @@ impl Mirrors {
             relay.hub.report_all();
             return None;
         };
-        let Report { publisher, event, run, seq, guard, has_ended } = serde_json::from_str(report).ok()?;
+        let Report { publisher, event, run, seq, since, guard, has_ended } = serde_json::from_str(report).ok()?;
         let (key, guard) = ((node.to_owned(), publisher.to_string(), event.to_string()), guard.into_owned());
-        let held = self.0.remove(&key).filter(|_| !has_ended);
+        let topic = relay.hub.topic(&publisher, &event.parse().ok()?);
+        let held = self.0.remove(&key).filter(|_| topic.is_declared());
+        // A late report must not take the event from a newer declaration, nor bring back its guard.
+        if has_ended || topic.declared_since().is_some_and(|current| current > since) {
+            return None;
+        }
         let declare = |peer: &Arc<Peer>| {
             let held = Charge::new(&relay.event_budget.share(relay.settings.events.max_watcher_backlog));
-            Some(relay.hub.topic(&publisher, &event.parse().ok()?).declare(peer, guard.clone(), held))
+            topic.clone().declare(peer, guard.clone(), held).backdated(since)
         };
         let mut mirror = match held.filter(|held| held.run == run && seq <= held.seq + 1) {
-            _ if has_ended => return None,
             Some(held) if held.guard == guard => held,
-            Some(held) => Mirror { declaration: declare(&held.peer)?, guard, ..held },
+            Some(held) => Mirror { declaration: declare(&held.peer), guard, ..held },
             None => {
                 let peer = Arc::new(Peer {
                     did: (*publisher).into(),
                     outbox: Outbox::new(&relay.event_budget),
                     is_local: false,
                 });
-                Mirror { declaration: declare(&peer)?, peer, guard, run: run.into(), seq: 0 }
+                Mirror { declaration: declare(&peer), peer, guard, run: run.into(), seq: 0 }
             }
         };
         if seq > mirror.seq && mirror.declaration.publish(data).is_ok() {

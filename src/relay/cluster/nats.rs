@@ -8,6 +8,7 @@ use std::time::Duration;
 use async_nats::jetstream::kv::{Entry, Operation, Store};
 use async_nats::jetstream::stream::{Config, DiscardPolicy};
 use async_nats::{Client, ConnectOptions};
+use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use percent_encoding::percent_decode_str;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
@@ -102,6 +103,8 @@ pub(super) async fn keep_joined(relay: &Arc<State>, cluster: &Cluster) -> Infall
     loop {
         let session = async {
             let stores = Arc::new(timeout(3 * DEADLINE, Stores::open(relay)).await??);
+            // All that still stands is reported afresh.
+            while reports.try_recv().is_ok() {}
             // A watch reports that it has caught up only with an entry.
             write(&stores.lasting, "version".into(), Some(FORMAT_VERSION.into())).await?;
             tokio::select! {
@@ -120,10 +123,13 @@ pub(super) async fn keep_joined(relay: &Arc<State>, cluster: &Cluster) -> Infall
     }
 }
 
+/// Fails if another node has taken this one for dead and purged its entries, so that they are written again.
 async fn beat(cluster: &Cluster, stores: &Stores) -> Result<Infallible, BodyError> {
+    let (key, address) = (format!("nodes.{}", cluster.id), Bytes::from(cluster.address.to_string()));
+    let mut revision = timeout(DEADLINE, stores.directory.put(&key, address.clone())).await??;
     loop {
-        write(&stores.directory, format!("nodes.{}", cluster.id), Some(cluster.address.to_string().into())).await?;
         sleep(BEAT_EVERY).await;
+        revision = timeout(DEADLINE, stores.directory.update(&key, address.clone(), revision)).await??;
     }
 }
 
