@@ -7,6 +7,7 @@
  * @property {string} version
  * @property {number} uptimeSeconds
  * @property {boolean} draining
+ * @property {boolean} degraded
  * @property {Counts} links
  * @property {number} eventChannels
  * @property {number} disabledLabels
@@ -26,8 +27,9 @@
  * @property {boolean} serving
  * @property {number} ageSeconds
  * @property {number} openRequests
- * @property {number} bytesIn
- * @property {number} bytesOut
+ * @property {string | null} node The other node of a cluster that holds the link, and counts its bytes.
+ * @property {number | null} bytesIn
+ * @property {number | null} bytesOut
  */
 
 /** @typedef {Record<string, string | undefined> & { time: string, kind: string, status?: number, ms?: number }} Entry */
@@ -171,12 +173,11 @@ function showHosts(hosts) {
     .slice(0, MAX_HOSTS)
     .map((host) => [
       host.did,
-      host.serving ? host.transport : `${host.transport} (standby)`,
+      host.transport + (host.node ? ` at ${host.node}` : "") + (host.serving ? "" : " (standby)"),
       host.address ?? "",
       duration(host.ageSeconds),
       decimal(host.openRequests),
-      bytes(host.bytesIn),
-      bytes(host.bytesOut),
+      ...[host.bytesIn, host.bytesOut].map((count) => (count === null ? "" : bytes(count))),
     ]);
   fillTable("hosts", HOST_COLUMNS, rows);
   const more = hosts.length - rows.length;
@@ -278,6 +279,7 @@ function poll({ headers, signal }) {
     showHosts(hosts);
     [before, beforeMs] = [stats, nowMs];
     if (stats.draining) showStatus("draining", "Draining");
+    else if (stats.degraded) showStatus("draining", "Degraded: NATS cannot be reached");
     else showStatus("online", "Online");
     byId("unlock").hidden = true;
     byId("board").hidden = false;

@@ -28,6 +28,7 @@ const FILES: &[(&str, &str)] = &files![
     "src/json-link.js",
     "src/key.js",
     "src/register.js",
+    "src/watching.js",
     "src/webrtc-link.js",
 ];
 

@@ -141,3 +141,41 @@ async fn events_cross_nodes_in_order_with_their_guards_and_latest_values() -> Re
     drop((publisher, watcher));
     late.until_metric("keyrelay_event_topics", 1.0).await
 }
+
+#[tokio::test]
+#[ignore = "needs nats-server"]
+async fn a_leaving_node_lets_a_deployed_host_finish_a_slow_callback() -> Result<()> {
+    let (_nats, one, mut leaving) = two_nodes().await?;
+    let (key, mut host) = leaving.deployed_host(&[]).await?;
+    let call = one.send(bid(&key));
+    let request = host.next("request").await?;
+    leaving.stop.begin();
+    tokio::time::sleep(ms(3500)).await;
+    host.send("response", json!({"requestId": request["requestId"], "status": 200})).await?;
+    assert_eq!(call.reply().await?.status(), 200);
+    assert!(format!("{:#}", host.next("request").await.unwrap_err()).contains("1001"));
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs nats-server"]
+async fn a_declaration_made_while_nats_was_away_outranks_the_older_one_and_its_guard() -> Result<()> {
+    let ((mut nats, one, other), key) = (two_nodes().await?, new_key());
+    let [mut older, mut newer] =
+        [Channel::open(one.address, &key, true).await?, Channel::open(other.address, &key, true).await?];
+    nats.stop();
+    for node in [&one, &other] {
+        node.until_metric("keyrelay_cluster_degraded", 1.0).await?;
+    }
+    older.ask(json!({"type": "declare", "event": "e"}), "declared").await?;
+    tokio::time::sleep(ms(10)).await;
+    newer.ask(json!({"type": "declare", "event": "e", "guard": []}), "declared").await?;
+    nats.resume().await?;
+
+    older.next("refused").await?;
+    for node in [&one, &other] {
+        let subscribe = json!({"type": "subscribe", "publisher": key.did_key().to_string(), "event": "e"});
+        Channel::open(node.address, &new_key(), false).await?.ask(subscribe, "refused").await?;
+    }
+    newer.ask(json!({"type": "declare", "event": "f"}), "declared").await.map(drop)
+}
