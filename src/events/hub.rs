@@ -14,7 +14,7 @@ use super::filter::{Index, Members};
 use super::frame::EventName;
 use super::outbox::Outbox;
 use crate::exchange::Charge;
-use crate::identity::unix_time;
+use crate::identity::unix_millis;
 use crate::text::one_line;
 
 type TopicName = (Box<str>, EventName);
@@ -197,7 +197,7 @@ impl Topic {
                     peer: peer.clone(),
                     guard,
                     run,
-                    since: (unix_time() * 1000.0) as u64,
+                    since: unix_millis(),
                     seq: 0,
                     latest: Default::default(),
                     held,

@@ -20,7 +20,7 @@ pub use label::Label;
 pub use secret_key::SecretKey;
 pub(crate) use syntax::is_dns_label;
 pub use syntax::{Did, Nsid, SyntaxError};
-pub(crate) use token::EXPIRY_LEEWAY;
+pub(crate) use token::{EXPIRY_LEEWAY, unix_millis};
 pub use token::{Grant, Token, TokenError, unix_time};
 
 const ANY_PADDING: GeneralPurposeConfig =

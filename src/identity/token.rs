@@ -21,6 +21,11 @@ pub fn unix_time() -> f64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
 }
 
+/// Whole milliseconds since 1970, which survive JSON exactly.
+pub(crate) fn unix_millis() -> u64 {
+    (unix_time() * 1000.0) as u64
+}
+
 /// What a new token allows.
 #[derive(Debug, Clone, Copy)]
 pub struct Grant<'a> {

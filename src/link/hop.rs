@@ -8,7 +8,7 @@ use http::header::CONTENT_LENGTH;
 use http::{HeaderName, HeaderValue};
 use parking_lot::RwLock;
 
-use super::{SendError, Transport, h2, link_lost};
+use super::{SendError, Transport, h2, link_lost, spare_of};
 use crate::exchange::{ErrorName, Failure, Request, Response, respond};
 use crate::gate::Callback;
 use crate::identity::Label;
@@ -50,13 +50,12 @@ impl Sender {
         !self.is_gone.load(Relaxed) && self.node.is_connected()
     }
 
-    pub async fn send(&self, request: Request) -> Result<Response, SendError> {
+    pub async fn send(&self, mut request: Request) -> Result<Response, SendError> {
         let lane = usize::from(!matches!(Callback::of(&request), Ok(Some(_))));
         let Some(link) = self.node.lanes[lane].read().clone() else { return Err(SendError::Unsent(Box::new(request))) };
-        let (mut head, body) = request.into_parts();
-        let spare = body.as_whole().map(|bytes| Request::from_parts(head.clone(), bytes.clone().into()));
-        head.headers.insert(TARGET, self.target.clone());
-        let failure = match link.send(Request::from_parts(head, body)).await {
+        let spare = spare_of(&request);
+        request.headers_mut().insert(TARGET, self.target.clone());
+        let failure = match link.send(request).await {
             Ok(response) if !response.headers().contains_key(FAILURE) => return Ok(response),
             Ok(response) => Box::pin(read_failure(response)).await.unwrap_or_else(link_lost),
             Err(SendError::Failed(failure)) => failure,

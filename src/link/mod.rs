@@ -95,6 +95,15 @@ impl Link {
     }
 }
 
+/// A copy to give back as unsent, which only a request with a whole body can have.
+fn spare_of(request: &Request) -> Option<Request> {
+    let mut spare = Request::new(request.body().as_whole()?.clone().into());
+    (*spare.method_mut(), *spare.uri_mut()) = (request.method().clone(), request.uri().clone());
+    (*spare.version_mut(), *spare.headers_mut()) = (request.version(), request.headers().clone());
+    *spare.extensions_mut() = request.extensions().clone();
+    Some(spare)
+}
+
 fn link_lost() -> Failure {
     ErrorName::LinkLost.because("the host's link broke after the request was sent; the host may have acted on it")
 }

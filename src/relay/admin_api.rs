@@ -12,7 +12,7 @@ use super::cluster::Shared;
 use super::{State, buffer};
 use crate::exchange::{ErrorName, Failure, Request, Response, headers, respond, respond_error};
 use crate::identity::{Label, unix_time};
-use crate::link::{Goodbye, Link};
+use crate::link::Link;
 use crate::text::{causes, excerpt};
 
 const MAX_REGEX_SIZE: usize = 1 << 20;
@@ -106,17 +106,13 @@ async fn switch(relay: &State, pattern: &str, enable: bool) -> Result<Response, 
         connected.chain(publishers).chain(spelled_out).map(|label| label.to_string()).collect()
     };
     let matched: BTreeSet<_> = known.into_iter().filter(|label| regex.is_match(label)).collect();
-    let edit = |labels: &mut BTreeSet<String>| match enable {
-        true => labels.retain(|label| !matched.contains(label)),
-        false => labels.extend(matched.iter().cloned()),
-    };
     let saved = match &relay.cluster {
         Some(cluster) => {
             let shares = matched.iter().map(|label| cluster.share(Shared::Disabled, label, (!enable).then_some(b"")));
             let shared = futures_util::future::try_join_all(shares).await;
             shared.map(|_| matched.iter().for_each(|label| relay.disabled.adopt(&relay.registry, label, !enable)))
         }
-        None => relay.disabled.change(edit).await.map_err(Into::into),
+        None => relay.disabled.change(&relay.registry, &matched, !enable).await.map_err(Into::into),
     };
     if let Err(error) = saved {
         return Ok(respond_error(
@@ -124,12 +120,6 @@ async fn switch(relay: &State, pattern: &str, enable: bool) -> Result<Response, 
             "InternalError",
             &format!("the change could not be saved: {}", causes(&*error)),
         ));
-    }
-    if !enable {
-        matched
-            .iter()
-            .filter_map(|label| relay.registry.find(label))
-            .for_each(|host| host.dismiss_all(Goodbye::DISABLED));
     }
     tracing::info!(
         pattern = excerpt(pattern),

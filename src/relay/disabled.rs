@@ -53,7 +53,7 @@ impl Disabled {
         self.file.is_some()
     }
 
-    /// Applies what the cluster has saved.
+    /// Applies what has been saved, here or by the cluster.
     pub fn adopt(&self, registry: &Registry, label: &str, is_disabled: bool) {
         self.labels
             .send_if_modified(|labels| if is_disabled { labels.insert(label.into()) } else { labels.remove(label) });
@@ -61,14 +61,18 @@ impl Disabled {
     }
 
     /// Nothing changes unless it has been saved.
-    pub async fn change(&self, edit: impl FnOnce(&mut BTreeSet<String>)) -> Result<(), FileError> {
+    pub async fn change(
+        &self,
+        registry: &Registry,
+        labels: &BTreeSet<String>,
+        is_disabled: bool,
+    ) -> Result<(), FileError> {
         let _turn = self.changing.lock().await;
-        let mut next = Stored { labels: self.labels() };
-        edit(&mut next.labels);
         if let Some(file) = self.file.clone() {
-            stored::save(file, &next).await?;
+            let next = if is_disabled { &self.labels() | labels } else { &self.labels() - labels };
+            stored::save(file, &Stored { labels: next }).await?;
         }
-        self.labels.send_replace(next.labels);
+        labels.iter().for_each(|label| self.adopt(registry, label, is_disabled));
         Ok(())
     }
 }

@@ -6,7 +6,7 @@ use aws_lc_rs::hmac;
 use tokio::time::Instant;
 
 use super::spent::{SpendError, Spent};
-use crate::identity::{DidKey, unix_time};
+use crate::identity::{DidKey, unix_millis};
 use crate::link::registration::Nonce;
 
 /// A nonce is 8 bytes of expiry and 24 of randomness, then a MAC of those and the key that asked.
@@ -24,7 +24,7 @@ pub struct Nonces {
 impl Nonces {
     pub fn new(life: Duration, shared: Option<hmac::Key>) -> Self {
         let secret = shared.unwrap_or_else(|| hmac::Key::new(hmac::HMAC_SHA256, &rand::random::<[u8; 32]>()));
-        Self { secret, epoch: (Instant::now(), (unix_time() * 1000.0) as u64), life, spent: Spent::default() }
+        Self { secret, epoch: (Instant::now(), unix_millis()), life, spent: Spent::default() }
     }
 
     pub fn issue(&self, key: &DidKey) -> Nonce {

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::admission::Admitted;
 use super::{Limits, Settings};
 use crate::exchange::{Budget, ErrorName, Failure};
-use crate::identity::{Label, unix_time};
+use crate::identity::{Label, unix_millis};
 use crate::link::{Budgets, Goodbye, Link};
 
 /// The newest link, and four stand-bys. Closing the older link at once would make two hosts with one key displace
@@ -184,7 +184,7 @@ impl Host {
     pub fn register_since(self: Arc<Self>, admitted: Admitted, link: Link, since: Option<u64>) -> Registration {
         let ((dismiss, goodbye), mut links) = (oneshot::channel(), self.links.lock());
         let after_newest = links.sessions.last().map_or(0, |(newest, _)| newest.since.saturating_add(1));
-        let since = since.unwrap_or_else(|| after_newest.max((unix_time() * 1000.0) as u64));
+        let since = since.unwrap_or_else(|| after_newest.max(unix_millis()));
         let session = Arc::new(Session { link, admitted, since, is_retired: false.into(), uses: 0.into() });
         let place = links.sessions.partition_point(|(other, _)| other.since <= since);
         links.sessions.reserve_exact(1);

@@ -19,7 +19,7 @@ use super::records::sealed::DialFailure;
 use super::{CONTROL, DRAIN, SIGNALS, sdp};
 use crate::exchange::websocket::BRIEF_CLOSE;
 use crate::exchange::{ErrorName, Http1Client, Request, Response, Socket};
-use crate::link::{Budgets, Ended, Goodbye, SendError, link_lost};
+use crate::link::{Budgets, Ended, Goodbye, SendError, link_lost, spare_of};
 
 const LABEL: &str = "xrpc";
 pub const DIALLED_LABEL: &str = "market";
@@ -127,9 +127,7 @@ impl Sender {
             return Err(SendError::Unsent(Box::new(request)));
         }
         // The client does not give back a request that it could not send.
-        let (head, body) = request.into_parts();
-        let spare = body.as_whole().map(|bytes| Box::new(Request::from_parts(head.clone(), bytes.clone().into())));
-        request = Request::from_parts(head, body);
+        let spare = spare_of(&request).map(Box::new);
         if !reuses_channels && !request.headers().contains_key(UPGRADE) {
             request.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
