@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tempfile::TempDir;
 use tokio::sync::watch;
 
@@ -131,7 +131,7 @@ impl Cluster {
             let says_so = async || {
                 http::metric(node.admin, "keyrelay_cluster_degraded").await.is_ok_and(|it| (it == 1.0) == is_degraded)
             };
-            until("a node's state to change", says_so).await?;
+            until("a node's state to change", says_so).await.with_context(|| node.process.err())?;
         }
         Ok(())
     }

@@ -105,7 +105,7 @@ pub(super) async fn keep_joined(relay: &Arc<State>, cluster: &Cluster) -> Infall
             let stores = Arc::new(timeout(3 * DEADLINE, Stores::open(relay)).await??);
             // All that still stands is reported afresh.
             while reports.try_recv().is_ok() {}
-            // A watch reports that it has caught up only with an entry.
+            // A watch that has come to this entry has caught up.
             write(&stores.lasting, "version".into(), Some(FORMAT_VERSION.into())).await?;
             tokio::select! {
                 failed = follow(relay, cluster, &stores, &mut directory) => failed,
@@ -168,13 +168,17 @@ async fn follow(
     };
     let (mut lasting, mut entries, mut events) = timeout(DEADLINE, open).await??;
     let (mut mirrors, mut is_current, mut heard) = (Mirrors::start(relay), [false; 2], Instant::now());
+    let mut own_beats = 0;
     directory.excuse_silence();
     loop {
         tokio::select! {
             entry = timeout_at(heard + BEAT_EVERY + DEADLINE, entries.try_next()) => {
                 let entry = entry??.ok_or("the watch ended")?;
                 directory.apply(relay, cluster, &entry.key, value_of(&entry), is_current[0]);
-                (heard, is_current[0]) = (Instant::now(), entry.seen_current);
+                own_beats += usize::from(entry.key.strip_prefix("nodes.") == Some(&cluster.id));
+                // `seen_current` rests on the server's count of what is pending. Order does not: only the first of this
+                // node's beats can be older than this connection.
+                (heard, is_current[0]) = (Instant::now(), entry.seen_current || own_beats >= 2);
                 if entry.key.starts_with("nodes.") {
                     for id in directory.forget_the_dead() {
                         stores.purge(&id).await?;
@@ -185,7 +189,7 @@ async fn follow(
             entry = lasting.try_next() => {
                 let entry = entry?.ok_or("the watch ended")?;
                 adopt(relay, cluster, &entry)?;
-                is_current[1] = entry.seen_current;
+                is_current[1] |= entry.seen_current || entry.key == "version";
             }
             message = events.next() => {
                 mirrors.apply(relay, &message.ok_or("the subscription ended")?.payload);
