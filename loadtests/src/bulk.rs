@@ -11,12 +11,11 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::time::sleep;
 
-use crate::report::{self, Spread};
+use crate::report::{Spread, Table, mib};
 use crate::subjects::{Subject, Tunnel};
-use crate::{Options, callers, workload};
+use crate::{Options, callers, load, peers, workload};
 
 const GIB: usize = 1 << 30;
-const MIB: f64 = (1 << 20) as f64;
 static FILLER: [u8; 1 << 18] = [0xa5; 1 << 18];
 
 #[derive(Clone, Copy, Debug)]
@@ -105,15 +104,13 @@ async fn transfer(tunnel: &Tunnel, direction: Direction, len: usize) -> Result<f
 }
 
 async fn exposed(options: &Options, origin: &Server) -> Result<Tunnel> {
-    let relay = Subject::keyrelay(options, Transport::H2).await?;
-    Tunnel::expose(options, relay.address, relay, origin.address, Transport::H2).await
+    Tunnel::direct(options, Transport::H2, &format!("expose {}", origin.address)).await
 }
 
-pub async fn cost(options: &Options) -> Result<()> {
+pub async fn cost(options: &Options) -> Result<Table> {
     let origin = origin().await?;
-    let tunnels =
-        [("rathole", Tunnel::rathole(origin.address).await?), ("keyrelay, h2", exposed(options, &origin).await?)];
-    report::heading("One stream of 1 GiB", &["", "server CPU s per GiB", "client CPU s per GiB", "MB/s"]);
+    let tunnels = [("rathole", peers::rathole(origin.address).await?), ("keyrelay", exposed(options, &origin).await?)];
+    let mut table = Table::new(&["", "Server's CPU s", "Client's CPU s", "MB/s"]);
     for direction in [Direction::Download, Direction::Upload] {
         let mut samples = [Vec::new(), Vec::new()];
         for _ in 0..options.rounds.get() {
@@ -127,32 +124,27 @@ pub async fn cost(options: &Options) -> Result<()> {
         for ((name, _), samples) in tunnels.iter().zip(samples) {
             let [server, client, rate] =
                 [0, 1, 2].map(|column| Spread::of(samples.iter().map(|sample| sample[column])));
-            report::row(&[
-                &format!("{direction:?}, {name}"),
-                &format!("{server:.2}"),
-                &format!("{client:.2}"),
-                &format!("{rate:.0}"),
-            ]);
+            table.row(&[&format!("{direction:?}, {name}"), &server, &client, &rate]);
         }
     }
-    Ok(())
+    Ok(table)
 }
 
-pub async fn long_path(options: &Options) -> Result<()> {
+pub async fn long_path(options: &Options) -> Result<Table> {
     let (origin, relay) = (origin().await?, Subject::keyrelay(options, Transport::H2).await?);
     let shim = testkit::shim::delaying(relay.address, Duration::from_millis(100)).await?;
-    let tunnel = Tunnel::expose(options, shim.address, relay, origin.address, Transport::H2).await?;
-    report::heading("One stream of 200 MB, with 100 ms of round trip on the link", &["", "MB/s"]);
+    let tunnel = Tunnel::keyrelay(options, relay, shim.address, &format!("expose {}", origin.address)).await?;
+    let mut table = Table::new(&["", "MB/s"]);
     for direction in [Direction::Download, Direction::Upload] {
-        report::row(&[&format!("{direction:?}"), &format!("{:.0}", transfer(&tunnel, direction, 200_000_000).await?)]);
+        table.row(&[&format!("{direction:?}"), &format!("{:.0}", transfer(&tunnel, direction, 200_000_000).await?)]);
     }
-    Ok(())
+    Ok(table)
 }
 
-pub async fn stalled_streams(options: &Options) -> Result<()> {
+pub async fn stalled_streams(options: &Options) -> Result<Table> {
     let columns =
-        ["", "relay, MiB more after 4 s / 8 s", "`expose`, the same", "a callback on that link, slowest of 20, ms"];
-    report::heading("Streams of 1 GiB whose reader has stopped, on one h2 link", &columns);
+        ["", "Relay, MiB more after 4 s / 8 s", "`expose`, the same", "A callback on that link, slowest of 20, ms"];
+    let mut table = Table::new(&columns);
     for (direction, count) in [Direction::Download, Direction::Upload].into_iter().flat_map(|it| [(it, 1), (it, 200)]) {
         let origin = origin().await?;
         let tunnel = exposed(options, &origin).await?;
@@ -168,19 +160,14 @@ pub async fn stalled_streams(options: &Options) -> Result<()> {
             for _ in 0..2 {
                 sleep(Duration::from_secs(4)).await;
                 for ((process, before), growth) in processes.iter().zip(before).zip(&mut growth) {
-                    growth.push(format!("{:.0}", process.memory()?.saturating_sub(before) as f64 / MIB));
+                    growth.push(mib(process.memory()?.saturating_sub(before)).to_string());
                 }
             }
             let probe = [workload::callback(&testkit::new_key(), &tunnel.label, &workload::bid(workload::BID_LEN))];
             let turn =
-                callers::drive(&mut callers::connect(address, 1).await?, &probe, 20, Duration::from_secs(10)).await?;
-            let slowest = format!("{:.1}", turn.latencies.max() as f64 / 1e3);
-            report::row(&[
-                &format!("{direction:?} × {count}"),
-                &growth[0].join(" / "),
-                &growth[1].join(" / "),
-                &slowest,
-            ]);
+                load::saturate(&mut callers::plain(address, 1).await?, &probe, 20, Duration::from_secs(10)).await?;
+            let slowest = format!("{:.1}", turn.slowest / 1e3);
+            table.row(&[&format!("{direction:?} × {count}"), &growth[0].join(" / "), &growth[1].join(" / "), &slowest]);
             anyhow::Ok(())
         };
         tokio::select! {
@@ -188,5 +175,5 @@ pub async fn stalled_streams(options: &Options) -> Result<()> {
             watched = watch => watched?,
         }
     }
-    Ok(())
+    Ok(table)
 }

@@ -6,9 +6,9 @@ use anyhow::{Result, ensure};
 use keyrelay::Transport;
 use testkit::listener::{Listener, post_offer};
 
-use crate::callers::Connection;
+use crate::connection::Connection;
 use crate::hosts::Hosts;
-use crate::report::{self, Spread};
+use crate::report::{Spread, Table, mib};
 use crate::subjects::Subject;
 use crate::{Options, workload};
 
@@ -16,21 +16,18 @@ const ROUNDS: usize = 200;
 /// Past the 30 s of an abandoned offer and the 8 s of grace.
 const SETTLING: Duration = Duration::from_secs(34);
 
-pub async fn run(options: &Options) -> Result<()> {
+pub async fn run(options: &Options) -> Result<Table> {
     let relay = Subject::keyrelay(options, Transport::WebRtc).await?;
-    let admin = relay.process.said("metrics are at http://").await?.trim_end_matches("/metrics").parse()?;
+    let admin = relay.admin_address().await?;
     let (caller, body, offer) =
         (testkit::new_key(), workload::bid(workload::BID_LEN), Listener::new().await?.offer.clone());
-    report::heading(
-        "200 WebRTC listeners, half of them abandoned after the offer",
-        &["", "descriptors", "tasks", "MiB", "ms from registering to the first answer"],
-    );
+    let mut table = Table::new(&["", "Descriptors", "Tasks", "MiB", "ms from registering to the first answer"]);
     let mut first_answer = String::new();
-    for stage in ["at the start", "after 200 rounds", "after 200 more"] {
+    for stage in ["At the start", "After 200 listeners", "After 200 more"] {
         let metric = async |name| testkit::http::metric(admin, name).await.map(|value| value.to_string());
-        let memory = format!("{:.1}", relay.process.memory()? as f64 / f64::from(1 << 20));
-        report::row(&[
-            stage,
+        let memory = mib(relay.process.memory()?);
+        table.row(&[
+            &stage,
             &metric("process_open_fds").await?,
             &metric("keyrelay_tasks").await?,
             &memory,
@@ -47,8 +44,8 @@ pub async fn run(options: &Options) -> Result<()> {
             Connection::open(relay.address).await?.call(&workload::callback(&caller, &host.labels[0], &body)).await?;
             times.push(started.elapsed().as_secs_f64() * 1e3);
         }
-        first_answer = format!("{:.0}", Spread::of(times));
+        first_answer = Spread::of(times).to_string();
         tokio::time::sleep(SETTLING).await;
     }
-    Ok(())
+    Ok(table)
 }

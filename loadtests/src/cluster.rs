@@ -9,8 +9,9 @@ use testkit::numbered::{Account, Fleet};
 use tokio::io::AsyncWriteExt;
 use tokio::time::sleep;
 
-use crate::subjects::{Subject, move_to_cores};
-use crate::{Options, report};
+use crate::Options;
+use crate::report::Table;
+use crate::subjects::{NO_DIRECTORY, Subject, move_to_cores};
 
 const RATE: u32 = 1000;
 const HOSTS: usize = 200;
@@ -18,7 +19,7 @@ const HOSTS: usize = 200;
 /// A node that takes callers and one that holds links, with this many other hosts in their directory.
 pub async fn hop(options: &Options, entries: usize) -> Result<(Subject, Subject, Nats)> {
     let nats = Nats::start().await?;
-    let flags = format!("--plc-url http://127.0.0.1:1 --cluster-listen 127.0.0.1:0 {}", nats.flags());
+    let flags = format!("{NO_DIRECTORY} --cluster-listen 127.0.0.1:0 {}", nats.flags());
     let (near, far) = (Subject::keyrelay_with(options, &flags).await?, Subject::keyrelay_with(options, &flags).await?);
     let id = far.process.said("joined the cluster").await?.split('"').nth(1).context("no node id")?.to_owned();
     near.process.said("joined the cluster").await?;
@@ -46,42 +47,50 @@ pub async fn hop(options: &Options, entries: usize) -> Result<(Subject, Subject,
     Ok((near, far, nats))
 }
 
-pub async fn faults(options: &Options) -> Result<()> {
+pub async fn faults(options: &Options) -> Result<Table> {
     move_to_cores(&[0, 1])?;
     let mut cluster = Cluster::start(&options.keyrelay()?, "").await?;
     let fleet = Fleet::start(cluster.address, HOSTS).await?;
     let columns =
-        ["fault", "sent", "failed, by status", "lost", "arrived twice", "slowest, s", "last failure sent at, s"];
-    report::heading("Three nodes, 200 hosts, 1,000 callbacks a second", &columns);
+        ["Fault", "Sent", "Failed, by status", "Lost", "Arrived twice", "Slowest, s", "Last failure sent at, s"];
+    let mut table = Table::new(&columns);
     let pause = async |seconds| {
         sleep(Duration::from_secs(seconds)).await;
         anyhow::Ok(())
     };
 
-    show("rolling restart of all nodes", fleet.run(RATE, cluster.restart_in_turn()).await?);
+    show(&mut table, "Rolling restart of all nodes", fleet.run(RATE, cluster.restart_in_turn()).await?);
     let outage = async {
         cluster.nats.stop();
         pause(30).await?;
         cluster.nats.resume().await?;
         cluster.until_degraded(false).await
     };
-    show("NATS stopped for 30 s", fleet.run(RATE, outage).await?);
+    show(&mut table, "NATS stopped for 30 s", fleet.run(RATE, outage).await?);
     cluster.is_cut.send_replace(true);
-    show("all nodes cut off from each other for 5 s", fleet.run(RATE, pause(5)).await?);
+    show(&mut table, "All nodes cut off from each other for 5 s", fleet.run(RATE, pause(5)).await?);
     cluster.is_cut.send_replace(false);
-    show("the 3 s after that cut", fleet.run(RATE, pause(3)).await?);
+    show(&mut table, "The 3 s after that cut", fleet.run(RATE, pause(3)).await?);
     let kill = async {
         pause(1).await?;
         cluster.nodes[0].process.child.kill()?;
         pause(5).await
     };
-    show("kill -9 of a node at 1 s", fleet.run(RATE, kill).await?);
-    move_to_cores(&[1])
+    show(&mut table, "`kill -9` of a node at 1 s", fleet.run(RATE, kill).await?);
+    move_to_cores(&[1]).map(|()| table)
 }
 
-fn show(fault: &str, account: Account) {
+fn show(table: &mut Table, fault: &str, account: Account) {
     let Account { sent, failed, lost, repeated, slowest, last_failure } = account;
-    let [sent, lost, repeated] = [sent, lost, repeated].map(|count| count.to_string());
+    let failed: Vec<_> = failed.iter().map(|(status, count)| format!("{count} × {status}")).collect();
     let [slowest, last_failure] = [slowest, last_failure].map(|time| format!("{:.2}", time.as_secs_f64()));
-    report::row(&[fault, &sent, &format!("{failed:?}"), &lost, &repeated, &slowest, &last_failure]);
+    table.row(&[
+        &fault,
+        &sent,
+        &if failed.is_empty() { "0".into() } else { failed.join(", ") },
+        &lost,
+        &repeated,
+        &slowest,
+        &last_failure,
+    ]);
 }

@@ -16,9 +16,9 @@ use tokio::sync::Notify;
 use tokio::task::{LocalSet, spawn_local};
 use tokio_websockets::Message;
 
-use crate::report::Spread;
+use crate::report::{Spread, Table};
 use crate::subjects::Subject;
-use crate::{Options, report};
+use crate::{Options, peers};
 
 const WATCHERS: usize = 1000;
 const FILTERS_PER_CHANNEL: usize = 1000;
@@ -72,7 +72,7 @@ impl Stage {
 
     /// On its plain TCP protocol, with no authentication.
     async fn nats() -> Result<Self> {
-        let (subject, arrivals) = (Subject::nats().await?, Rc::<Arrivals>::default());
+        let (subject, arrivals) = (peers::nats().await?, Rc::<Arrivals>::default());
         let connect = async |commands: &str| {
             let (mut socket, mut answer) = (testkit::http::connect(subject.address).await?, Vec::new());
             socket.write_all(format!("CONNECT {{\"verbose\":false}}\r\n{commands}PING\r\n").as_bytes()).await?;
@@ -136,27 +136,26 @@ async fn alternate(options: &Options, stages: &mut [Stage; 2], burst: usize) -> 
     Ok(rounds)
 }
 
-fn ratio(rounds: &[[f64; 2]]) -> String {
-    format!("{:.2}", Spread::of(rounds.iter().map(|[first, second]| first / second)))
+fn ratio(rounds: &[[f64; 2]]) -> Spread {
+    Spread::of(rounds.iter().map(|[first, second]| first / second))
 }
 
-pub async fn fan_out(options: &Options) -> Result<()> {
+pub async fn fan_out(options: &Options) -> Result<Table> {
     let measure = async {
         let mut stages = [Stage::keyrelay(options, &testkit::new_key(), WATCHERS).await?, Stage::nats().await?];
-        let columns = ["events at once", "keyrelay", "nats-server", "keyrelay's CPU ÷ nats-server's"];
-        report::heading("200-byte events to 1,000 watchers: thousands of deliveries per CPU second", &columns);
+        let columns = ["Events at once", "keyrelay", "nats-server", "keyrelay's CPU ÷ nats-server's"];
+        let mut table = Table::new(&columns);
         for burst in [1, 10, 100] {
             let rounds = alternate(options, &mut stages, burst).await?;
-            let [ours, theirs] =
-                [0, 1].map(|index| format!("{:.0}", Spread::of(rounds.iter().map(|it| 1e-3 / it[index]))));
-            report::row(&[&burst.to_string(), &ours, &theirs, &ratio(&rounds)]);
+            let [ours, theirs] = [0, 1].map(|index| Spread::of(rounds.iter().map(|it| 1e-3 / it[index])));
+            table.row(&[&burst.to_string(), &ours, &theirs, &ratio(&rounds)]);
         }
-        Ok(())
+        Ok(table)
     };
     LocalSet::new().run_until(measure).await
 }
 
-pub async fn filters(options: &Options) -> Result<()> {
+pub async fn filters(options: &Options) -> Result<Table> {
     let key = testkit::new_key();
     let stage_with = async |count: usize| {
         let (stage, started) = (Stage::keyrelay(options, &key, 1).await?, Instant::now());
@@ -180,11 +179,11 @@ pub async fn filters(options: &Options) -> Result<()> {
     let measure = async {
         let ((many, to_make), (few, _)) = (stage_with(20_000).await?, stage_with(20).await?);
         let rounds = alternate(options, &mut [many, few], 100).await?;
-        let [many, few] = [0, 1].map(|index| format!("{:.2}", Spread::of(rounds.iter().map(|it| 1e6 * it[index]))));
-        let columns = ["µs per publish, with 20,000", "with 20", "ratio", "seconds to make 20,000"];
-        report::heading("Subscriptions that do not match", &columns);
-        report::row(&[&many, &few, &ratio(&rounds), &format!("{:.2}", to_make.as_secs_f64())]);
-        Ok(())
+        let [many, few] = [0, 1].map(|index| Spread::of(rounds.iter().map(|it| 1e6 * it[index])));
+        let columns = ["µs per publish, with 20,000", "With 20", "Ratio", "Seconds to make 20,000"];
+        let mut table = Table::new(&columns);
+        table.row(&[&many, &few, &ratio(&rounds), &format!("{:.2}", to_make.as_secs_f64())]);
+        Ok(table)
     };
     LocalSet::new().run_until(measure).await
 }

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result, ensure};
 use futures_util::{FutureExt, SinkExt, StreamExt, TryFutureExt, TryStreamExt, stream};
 use keyrelay::Transport;
+use keyrelay::client::RelayUrl;
 use keyrelay::host::{Event, Host};
 use keyrelay::identity::{Label, SecretKey};
 use memchr::memmem;
@@ -14,7 +15,7 @@ use testkit::http::Server;
 use tokio::io::AsyncWriteExt;
 use tokio_websockets::Message;
 
-use crate::callers::Connection;
+use crate::connection::Connection;
 use crate::workload::ANSWER;
 
 const REGISTERING_AT_ONCE: usize = 32;
@@ -27,22 +28,27 @@ pub struct Hosts {
 
 impl Hosts {
     pub async fn start(relay: SocketAddr, transport: Transport, count: usize) -> Result<Self> {
+        match transport {
+            Transport::Json => Self::of(count, async |key| json_host(relay, key).await).await,
+            _ => Self::of_library(&relay.to_string(), count, |host| host.transport(transport)).await,
+        }
+    }
+
+    pub async fn of_library(relay: &str, count: usize, configure: impl Fn(Host) -> Host) -> Result<Self> {
+        let relay: RelayUrl = relay.parse().map_err(anyhow::Error::msg)?;
+        Self::of(count, async |key| library_host(configure(Host::new(relay.clone(), key.clone()))).await).await
+    }
+
+    async fn of(count: usize, start: impl AsyncFn(&SecretKey) -> Result<Task<Result<()>>>) -> Result<Self> {
         let keys: Vec<_> = (0..count).map(|_| testkit::new_key()).collect();
-        let started =
-            stream::iter(&keys).map(|key| start_host(relay, transport, key)).buffer_unordered(REGISTERING_AT_ONCE);
-        Ok(Self {
-            _tasks: started.try_collect().await?,
-            labels: keys.iter().map(|key| key.did_key().label()).collect(),
-        })
+        let _tasks =
+            stream::iter(&keys).map(|key| start(key)).buffer_unordered(REGISTERING_AT_ONCE).try_collect().await?;
+        Ok(Self { _tasks, labels: keys.iter().map(|key| key.did_key().label()).collect() })
     }
 }
 
-async fn start_host(relay: SocketAddr, transport: Transport, key: &SecretKey) -> Result<Task<Result<()>>> {
-    if transport == Transport::Json {
-        return json_host(relay, key).await;
-    }
+async fn library_host(host: Host) -> Result<Task<Result<()>>> {
     let (events, mut first) = tokio::sync::mpsc::channel(1);
-    let host = Host::new(relay.to_string().parse().map_err(anyhow::Error::msg)?, key.clone()).transport(transport);
     let answer = async |request: keyrelay::Request| {
         let is_good =
             request.headers().contains_key("x-relay-caller") && request.into_body().read(usize::MAX).await.is_ok();
@@ -84,15 +90,18 @@ async fn json_host(relay: SocketAddr, key: &SecretKey) -> Result<Task<Result<()>
     }))
 }
 
-/// The HTTP server behind a plain proxy.
-pub async fn origin() -> Result<Server> {
-    Server::raw(async |socket| {
-        let mut connection = Connection::new(socket);
+/// The HTTP server behind a proxy or `expose`. It hangs up on a callback that lacks a stamp that it needs.
+pub async fn origin(needs_stamp: bool) -> Result<Server> {
+    Server::raw(move |socket| async move {
+        let (mut connection, find_stamp) = (Connection::new(Box::new(socket)), memmem::Finder::new("x-relay-caller"));
         let answer = format!(
             "HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\r\n{ANSWER}",
             ANSWER.len()
         );
-        while connection.read().await.is_ok() && connection.socket.write_all(answer.as_bytes()).await.is_ok() {}
+        while let Ok((request, head_len)) = connection.read().await
+            && (find_stamp.find(&request[..head_len]).is_some() || !needs_stamp || request.starts_with(b"POST /upload"))
+            && connection.socket.write_all(answer.as_bytes()).await.is_ok()
+        {}
     })
     .await
 }

@@ -6,33 +6,42 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use futures_util::future::join_all;
 use keyrelay::Transport;
+use keyrelay::identity::Curve;
 use strum::VariantArray;
 use testkit::deployed::DeployedHost;
 use tokio::time::{sleep, timeout};
 
-use crate::callers::{self, Connection};
+use crate::connection::Connection;
 use crate::hosts::Hosts;
+use crate::report::{Figure, Table, mib};
 use crate::subjects::Subject;
-use crate::{Options, report, workload};
+use crate::{Options, callers, compare, load, workload};
 
 const STALLED_CALLERS: usize = 3000;
-const MIB: f64 = (1 << 20) as f64;
 
-pub async fn idle_hosts(options: &Options) -> Result<()> {
-    let columns = ["link", "hosts", "CPU µs per registration", "KiB per idle host", "KiB after a callback each"];
-    report::heading("Idle hosts", &columns);
+pub async fn idle_hosts(options: &Options) -> Result<Table> {
+    let columns = [
+        "Link",
+        "Hosts",
+        "CPU µs per registration",
+        "× a signature check",
+        "KiB per idle host",
+        "KiB after a callback each",
+    ];
+    let mut table = Table::new(&columns);
     for &transport in Transport::VARIANTS.iter().filter(|transport| options.wants(&transport.to_string())) {
-        idle_hosts_on(options, transport).await?;
+        idle_hosts_on(options, transport, &mut table).await?;
     }
-    Ok(())
+    Ok(table)
 }
 
-async fn idle_hosts_on(options: &Options, transport: Transport) -> Result<()> {
+async fn idle_hosts_on(options: &Options, transport: Transport, table: &mut Table) -> Result<()> {
     let count = if transport == Transport::WebRtc { 1000 } else { 10_000 };
     let relay = Subject::keyrelay(options, transport).await?;
     let (cpu, memory) = (relay.process.cpu_time()?, relay.process.memory()?);
     let hosts = Hosts::start(relay.address, transport, count).await?;
     let registration = (relay.process.cpu_time()? - cpu).as_secs_f64() * 1e6 / count as f64;
+    let check = compare::signature_check(Curve::Secp256k1)?;
     let per_host = async || {
         sleep(Duration::from_secs(3)).await;
         anyhow::Ok(format!("{:.1}", (relay.process.memory()? - memory) as f64 / 1024.0 / count as f64))
@@ -41,18 +50,13 @@ async fn idle_hosts_on(options: &Options, transport: Transport) -> Result<()> {
 
     let (caller, body) = (testkit::new_key(), workload::bid(workload::BID_LEN));
     let requests: Vec<_> = hosts.labels.iter().map(|host| workload::callback(&caller, host, &body)).collect();
-    callers::drive(&mut callers::connect(relay.address, 64).await?, &requests, count, Duration::from_secs(60)).await?;
-    report::row(&[
-        &transport.to_string(),
-        &count.to_string(),
-        &format!("{registration:.0}"),
-        &idle,
-        &per_host().await?,
-    ]);
+    load::saturate(&mut callers::plain(relay.address, 64).await?, &requests, count, Duration::from_secs(60)).await?;
+    let (link, used) = (format!("`{transport}`"), per_host().await?);
+    table.row(&[&link, &Figure(count as f64), &Figure(registration), &Figure(registration / check), &idle, &used]);
     Ok(())
 }
 
-pub async fn stalled_host(options: &Options) -> Result<()> {
+pub async fn stalled_host(options: &Options) -> Result<Table> {
     let relay = Subject::keyrelay(options, Transport::Json).await?;
     let (caller, stalled_key) = (testkit::new_key(), testkit::new_key());
     let _never_reads = DeployedHost::register(relay.address, &stalled_key, &[]).await?;
@@ -60,17 +64,15 @@ pub async fn stalled_host(options: &Options) -> Result<()> {
     let probe = [workload::callback(&caller, &healthy.labels[0], &workload::bid(workload::BID_LEN))];
     let healthy_p99 = async || {
         let turn =
-            callers::drive(&mut callers::connect(relay.address, 1).await?, &probe, usize::MAX, options.turn).await?;
-        anyhow::Ok(turn.latencies.value_at_quantile(0.99).to_string())
+            load::saturate(&mut callers::plain(relay.address, 1).await?, &probe, usize::MAX, options.turn).await?;
+        anyhow::Ok(Figure(turn.p99))
     };
     let quiet = healthy_p99().await?;
 
     let request = workload::callback(&caller, &stalled_key.did_key().label(), &workload::bid(64 << 10));
     let (before, peak, refused) = (relay.process.memory()?, Cell::new(0), Cell::new(0));
     let call = async || {
-        let mut connection = Connection::open(relay.address).await?;
-        connection.write(&request).await?;
-        let (reply, _) = connection.read().await?;
+        let (reply, _) = Connection::open(relay.address).await?.ask(&request).await?;
         ensure!(reply.starts_with(b"HTTP/1.1 503"), "wrong reply: {reply:?}");
         refused.set(refused.get() + 1);
         Ok(())
@@ -87,9 +89,9 @@ pub async fn stalled_host(options: &Options) -> Result<()> {
     let (outcomes, loaded) = tokio::join!(flood, watch);
     outcomes.into_iter().flatten().collect::<Result<()>>()?;
 
-    let columns = ["more memory at the peak, MiB", "refused at once", "another host's p99 µs, before", "and during"];
-    report::heading("3,000 callers of 64 KiB on one stalled host", &columns);
-    let growth = format!("{:.0}", peak.get().saturating_sub(before) as f64 / MIB);
-    report::row(&[&growth, &refused.get().to_string(), &quiet, &loaded?]);
-    Ok(())
+    let columns = ["MiB more at the peak", "Refused at once", "Another host's p99 µs, before", "And during"];
+    let mut table = Table::new(&columns);
+    let growth = mib(peak.get().saturating_sub(before));
+    table.row(&[&growth, &refused.get().to_string(), &quiet, &loaded?]);
+    Ok(table)
 }

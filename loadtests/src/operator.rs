@@ -9,13 +9,14 @@ use serde_json::json;
 use testkit::deployed::DeployedHost;
 use testkit::directory::Directory;
 
+use crate::Options;
+use crate::report::Table;
 use crate::subjects::Subject;
-use crate::{Options, report};
 
 const OPERATOR: &str = "did:plc:operator";
 const HOSTS: usize = 1000;
 
-pub async fn run(options: &Options) -> Result<()> {
+pub async fn run(options: &Options) -> Result<Table> {
     let directory = Directory::start().await?;
     let (url, role) = (directory.server.url(), Role::Requester.to_string());
     directory.publish(OPERATOR, &testkit::new_key(), &url);
@@ -41,11 +42,8 @@ pub async fn run(options: &Options) -> Result<()> {
         Subject::keyrelay_with(options, &format!("--plc-url {url} --allow-private-addresses --operator {OPERATOR}"))
             .await?;
 
-    report::heading(
-        "1,000 subjects of one operator, arriving together",
-        &["", "documents and records", "requests", "seconds"],
-    );
-    for name in ["first time", "again"] {
+    let mut table = Table::new(&["", "Documents and records", "Requests", "Seconds"]);
+    for name in ["First time", "Again"] {
         let (before, started) = (directory.records().lookups, Instant::now());
         try_join_all(
             hosts.iter().map(async |(repo, key)| DeployedHost::register(relay.address, key, &[("repo", repo)]).await),
@@ -54,7 +52,7 @@ pub async fn run(options: &Options) -> Result<()> {
         let records = directory.records();
         let [known, requests] =
             [records.documents.len() + records.repos.len(), records.lookups - before].map(|it| it.to_string());
-        report::row(&[name, &known, &requests, &format!("{:.2}", started.elapsed().as_secs_f64())]);
+        table.row(&[&name, &known, &requests, &format!("{:.2}", started.elapsed().as_secs_f64())]);
     }
-    Ok(())
+    Ok(table)
 }

@@ -1,0 +1,110 @@
+//! The latency of good callbacks while others keep the relay's core full of signature checks.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use futures_util::future::try_join_all;
+use keyrelay::Transport;
+use keyrelay::identity::Label;
+use testkit::deployed::DeployedHost;
+use tokio::sync::oneshot;
+
+use crate::connection::Connection;
+use crate::hosts::Hosts;
+use crate::report::{Figure, Spread, Table};
+use crate::subjects::Subject;
+use crate::{Options, callers, load, workload};
+
+const STORM_CONNECTIONS: usize = 64;
+const GOOD_RATE: u32 = 1000;
+const TURN: Duration = Duration::from_secs(1);
+const BUILD_UP: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy)]
+enum Storm {
+    Registrations,
+    BadSignatures { reconnects: bool },
+}
+
+const ROWS: [(&str, Option<Storm>); 4] = [
+    ("Nothing", None),
+    ("Registrations", Some(Storm::Registrations)),
+    ("Bad signatures", Some(Storm::BadSignatures { reconnects: false })),
+    ("Bad signatures, a connection each", Some(Storm::BadSignatures { reconnects: true })),
+];
+
+impl Storm {
+    /// One of the storm's parties, for ever.
+    async fn rage(self, relay: SocketAddr, host: &Label, count: &AtomicU64) -> Result<()> {
+        let (key, mut connection) = (testkit::new_key(), Connection::open(relay).await?);
+        let forged = workload::token(&testkit::new_key(), key.did_key().as_str(), host);
+        let forged = workload::post(&format!("{host}.localhost"), &forged, &workload::bid(workload::BID_LEN));
+        loop {
+            match self {
+                Self::Registrations => drop(DeployedHost::register(relay, &testkit::new_key(), &[]).await?),
+                Self::BadSignatures { reconnects } => {
+                    ensure!(connection.ask(&forged).await?.0.starts_with(b"HTTP/1.1 401"), "a forged token passed");
+                    if reconnects {
+                        connection = Connection::open(relay).await?;
+                    }
+                }
+            }
+            count.fetch_add(1, Relaxed);
+        }
+    }
+
+    /// Runs `work` during the storm, which has a thread that gives way to every other: it must hold up the relay, and
+    /// not the good callers.
+    async fn during<T>(self, relay: SocketAddr, host: Label, work: impl Future<Output = T>) -> Result<(T, u64)> {
+        let ((stop, stopped), count) = (oneshot::channel::<()>(), Arc::new(AtomicU64::new(0)));
+        let counted = count.clone();
+        let thread = std::thread::spawn(move || {
+            rustix::process::setpriority_process(Some(rustix::thread::gettid()), 19)?;
+            tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+                tokio::select! {
+                    broken = try_join_all((0..STORM_CONNECTIONS).map(|_| self.rage(relay, &host, &counted))) => broken.map(drop),
+                    _ = stopped => Ok(()),
+                }
+            })
+        });
+        tokio::time::sleep(BUILD_UP).await;
+        let before = count.load(Relaxed);
+        let outcome = (work.await, count.load(Relaxed) - before);
+        drop(stop);
+        thread.join().map_err(|_| anyhow::anyhow!("the storm's thread panicked"))?.map(|()| outcome)
+    }
+}
+
+pub async fn run(options: &Options) -> Result<Table> {
+    let relay = Subject::keyrelay(options, Transport::H2).await?;
+    let (hosts, caller) = (Hosts::start(relay.address, Transport::H2, 1).await?, testkit::new_key());
+    let (host, body) = (&hosts.labels[0], workload::bid(workload::BID_LEN));
+    let mut table =
+        Table::new(&["Meanwhile", "Good tokens", "Of those a second", "p50 µs", "p99 µs", "× the quiet p99"]);
+    for (tokens, count) in [("Reused", 1), ("New", GOOD_RATE)] {
+        let mut samples = ROWS.map(|_| Vec::new());
+        for _ in 0..options.rounds.get() {
+            for ((_, storm), samples) in ROWS.iter().zip(&mut samples) {
+                let requests: Vec<_> = (0..count).map(|_| workload::callback(&caller, host, &body)).collect();
+                let mut callers = callers::plain(relay.address, 8).await?;
+                let first = [workload::callback(&caller, host, &body)];
+                load::saturate(&mut callers, if count == 1 { &requests } else { &first }, 8, TURN).await?;
+                let good = load::pace(&mut callers, &requests, GOOD_RATE, TURN);
+                let (turn, handled) = match storm {
+                    Some(storm) => storm.during(relay.address, host.clone(), good).await?,
+                    None => (good.await, 0),
+                };
+                samples.push(turn.map(|turn| [handled as f64, turn.p50, turn.p99])?);
+            }
+        }
+        for ((name, _), own) in ROWS.iter().zip(&samples) {
+            let [handled, p50, p99] = [0, 1, 2].map(|column| Spread::of(own.iter().map(|sample| sample[column])));
+            let quiet = Spread::of(samples[0].iter().map(|sample| sample[2])).median.0;
+            table.row(&[name, &tokens, &handled.median.0, &p50.median, &p99, &Figure(p99.median.0 / quiet)]);
+        }
+    }
+    Ok(table)
+}
