@@ -24,11 +24,11 @@ const FLAGS: [&str; 9] = [
 ];
 
 pub async fn start(relay: SocketAddr, transport: Transport) -> Result<(Label, Process)> {
-    let (relay, len) = (format!("http://localhost:{}", relay.port()), ANSWER.len());
+    let relay = format!("http://localhost:{}", relay.port());
     let page = format!(
         r#"<!doctype html><script type="module">
         import {{ listen, temporaryKey }} from "{relay}/web/src/index.js";
-        const headers = {{ "content-type": "application/json", "content-length": "{len}" }};
+        const headers = {{ "content-type": "application/json" }};
         const handler = async (request) => {{
           const isGood = request.headers.has("x-relay-caller") && (await request.json()).cid;
           return new Response('{ANSWER}', {{ headers, status: isGood ? 200 : 400 }});

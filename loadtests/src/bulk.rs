@@ -109,7 +109,8 @@ async fn exposed(options: &Options, origin: &Server) -> Result<Tunnel> {
 
 pub async fn cost(options: &Options) -> Result<Table> {
     let origin = origin().await?;
-    let tunnels = [("rathole", peers::rathole(origin.address).await?), ("keyrelay", exposed(options, &origin).await?)];
+    let tunnels =
+        [("rathole", peers::rathole(options, origin.address).await?), ("keyrelay", exposed(options, &origin).await?)];
     let mut table = Table::new(&["", "Server's CPU s", "Client's CPU s", "MB/s"]);
     for direction in [Direction::Download, Direction::Upload] {
         let mut samples = [Vec::new(), Vec::new()];

@@ -101,10 +101,10 @@ impl Stage {
         let (server, labels) = match case.way {
             Way::HaProxy => {
                 let labels = any_labels();
-                (peers::haproxy(origin.address, &labels, certificate.as_ref()).await?, labels)
+                (peers::haproxy(options, origin.address, &labels, certificate.as_ref()).await?, labels)
             }
-            Way::Nginx => (peers::nginx(origin.address).await?, any_labels()),
-            Way::Rathole => through(peers::rathole(origin.address).await?),
+            Way::Nginx => (peers::nginx(options, origin.address).await?, any_labels()),
+            Way::Rathole => through(peers::rathole(options, origin.address).await?),
             Way::Expose(link) => through(Tunnel::direct(options, link, &format!("expose {}", origin.address)).await?),
             Way::Listen(link) => through(Tunnel::direct(options, link, "listen").await?),
             Way::Link(link) if let Some(certificate) = &certificate => {

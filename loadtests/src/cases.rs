@@ -32,6 +32,13 @@ pub fn one_connection() -> Vec<Case> {
     peers().into_iter().map(|case| Case { callers: (1, Kind::KeptAlive), ..case }).collect()
 }
 
+pub fn both_cores() -> [Vec<Case>; 2] {
+    [("1 connection: HAProxy", 1), ("64 connections: HAProxy", 64)].map(|(name, count)| {
+        let ways = [(name, HaProxy), ("`json`", Link(Json)), ("`h2`", Link(H2))];
+        ways.map(|(name, way)| Case { callers: (count, Kind::KeptAlive), ..case(name, way) }).into()
+    })
+}
+
 pub fn hosts() -> [Vec<Case>; 4] {
     let with = |hosts, name, way| Case { hosts, ..case(name, way) };
     let haproxy = with(1000, "1,000 origins: HAProxy", HaProxy);

@@ -2,12 +2,14 @@
 
 use std::net::SocketAddr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use bytes::{Buf, BytesMut};
 use keyrelay::exchange::Socket;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::workload::{ANSWER, Wire};
+
+const LAST_CHUNK: &[u8] = b"\r\n0\r\n\r\n";
 
 pub struct Connection {
     pub socket: Socket,
@@ -46,8 +48,10 @@ impl Connection {
 
     pub async fn call(&mut self, request: &Wire) -> Result<()> {
         let (reply, head_len) = self.ask(request).await?;
-        let is_right = reply.starts_with(b"HTTP/1.1 200") && &reply[head_len..] == ANSWER.as_bytes();
-        ensure!(is_right, "wrong reply: {reply:?}");
+        let only_chunk =
+            reply[head_len..].strip_suffix(LAST_CHUNK).and_then(|it| it.splitn(2, |&it| it == b'\n').nth(1));
+        let body = only_chunk.unwrap_or(&reply[head_len..]);
+        ensure!(reply.starts_with(b"HTTP/1.1 200") && body == ANSWER.as_bytes(), "wrong reply: {reply:?}");
         Ok(())
     }
 }
@@ -58,6 +62,9 @@ fn lengths(message: &[u8]) -> Result<Option<(usize, usize)>> {
     let httparse::Status::Complete((len, headers)) = httparse::parse_headers(&message[start..], &mut headers)? else {
         return Ok(None);
     };
-    let declared = headers.iter().find(|header| header.name.eq_ignore_ascii_case("content-length"));
-    Ok(Some((start + len, str::from_utf8(declared.context("no content-length")?.value)?.parse()?)))
+    let head_len = start + len;
+    Ok(match headers.iter().find(|header| header.name.eq_ignore_ascii_case("content-length")) {
+        Some(declared) => Some((head_len, str::from_utf8(declared.value)?.parse()?)),
+        None => message.ends_with(LAST_CHUNK).then_some((head_len, message.len() - head_len)),
+    })
 }

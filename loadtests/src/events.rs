@@ -71,8 +71,8 @@ impl Stage {
     }
 
     /// On its plain TCP protocol, with no authentication.
-    async fn nats() -> Result<Self> {
-        let (subject, arrivals) = (peers::nats().await?, Rc::<Arrivals>::default());
+    async fn nats(options: &Options) -> Result<Self> {
+        let (subject, arrivals) = (peers::nats(options).await?, Rc::<Arrivals>::default());
         let connect = async |commands: &str| {
             let (mut socket, mut answer) = (testkit::http::connect(subject.address).await?, Vec::new());
             socket.write_all(format!("CONNECT {{\"verbose\":false}}\r\n{commands}PING\r\n").as_bytes()).await?;
@@ -142,7 +142,7 @@ fn ratio(rounds: &[[f64; 2]]) -> Spread {
 
 pub async fn fan_out(options: &Options) -> Result<Table> {
     let measure = async {
-        let mut stages = [Stage::keyrelay(options, &testkit::new_key(), WATCHERS).await?, Stage::nats().await?];
+        let mut stages = [Stage::keyrelay(options, &testkit::new_key(), WATCHERS).await?, Stage::nats(options).await?];
         let columns = ["Events at once", "keyrelay", "nats-server", "keyrelay's CPU ÷ nats-server's"];
         let mut table = Table::new(&columns);
         for burst in [1, 10, 100] {

@@ -36,7 +36,7 @@ use self::report::Table;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// What to measure, and for how long.
-#[derive(Parser)]
+#[derive(Clone, Parser)]
 struct Options {
     /// The parts to run [default: all]
     parts: Vec<Part>,
@@ -55,6 +55,8 @@ struct Options {
     /// Only the rows whose names hold one of these
     #[arg(long)]
     only: Vec<String>,
+    #[arg(skip)]
+    both_cores: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum, strum::Display)]
@@ -63,6 +65,7 @@ enum Part {
     Peers,
     Wrk,
     OneConnection,
+    BothCores,
     Hosts,
     Tokens,
     Bodies,
@@ -105,6 +108,9 @@ impl Part {
             }
             Self::Wrk => compare::run(options, [cases::wrk()]).await,
             Self::OneConnection => compare::run(options, [cases::one_connection()]).await,
+            Self::BothCores => {
+                compare::run(&Options { both_cores: true, ..options.clone() }, cases::both_cores()).await
+            }
             Self::Hosts => compare::run(options, cases::hosts()).await,
             Self::Tokens => compare::run(options, [cases::tokens()]).await,
             Self::Bodies => compare::run(options, cases::bodies()).await,

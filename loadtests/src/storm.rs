@@ -21,7 +21,7 @@ use crate::{Options, callers, load, workload};
 const STORM_CONNECTIONS: usize = 64;
 const GOOD_RATE: u32 = 1000;
 const TURN: Duration = Duration::from_secs(1);
-const BUILD_UP: Duration = Duration::from_millis(100);
+const SETTLING: Duration = Duration::from_millis(150);
 
 #[derive(Clone, Copy)]
 enum Storm {
@@ -42,9 +42,10 @@ impl Storm {
         let (key, mut connection) = (testkit::new_key(), Connection::open(relay).await?);
         let forged = workload::token(&testkit::new_key(), key.did_key().as_str(), host);
         let forged = workload::post(&format!("{host}.localhost"), &forged, &workload::bid(workload::BID_LEN));
+        let mut registered = Vec::new();
         loop {
             match self {
-                Self::Registrations => drop(DeployedHost::register(relay, &testkit::new_key(), &[]).await?),
+                Self::Registrations => registered.push(DeployedHost::register(relay, &testkit::new_key(), &[]).await?),
                 Self::BadSignatures { reconnects } => {
                     ensure!(connection.ask(&forged).await?.0.starts_with(b"HTTP/1.1 401"), "a forged token passed");
                     if reconnects {
@@ -70,7 +71,7 @@ impl Storm {
                 }
             })
         });
-        tokio::time::sleep(BUILD_UP).await;
+        tokio::time::sleep(SETTLING).await;
         let before = count.load(Relaxed);
         let outcome = (work.await, count.load(Relaxed) - before);
         drop(stop);
@@ -82,8 +83,14 @@ pub async fn run(options: &Options) -> Result<Table> {
     let relay = Subject::keyrelay(options, Transport::H2).await?;
     let (hosts, caller) = (Hosts::start(relay.address, Transport::H2, 1).await?, testkit::new_key());
     let (host, body) = (&hosts.labels[0], workload::bid(workload::BID_LEN));
-    let mut table =
-        Table::new(&["Meanwhile", "Good tokens", "Of those a second", "p50 µs", "p99 µs", "× the quiet p99"]);
+    let mut table = Table::new(&[
+        "Meanwhile",
+        "Good callers' tokens",
+        "The storm's rate per second",
+        "p50 µs",
+        "p99 µs",
+        "× the quiet p99",
+    ]);
     for (tokens, count) in [("Reused", 1), ("New", GOOD_RATE)] {
         let mut samples = ROWS.map(|_| Vec::new());
         for _ in 0..options.rounds.get() {
@@ -97,13 +104,21 @@ pub async fn run(options: &Options) -> Result<Table> {
                     Some(storm) => storm.during(relay.address, host.clone(), good).await?,
                     None => (good.await, 0),
                 };
+                tokio::time::sleep(SETTLING).await;
                 samples.push(turn.map(|turn| [handled as f64, turn.p50, turn.p99])?);
             }
         }
         for ((name, _), own) in ROWS.iter().zip(&samples) {
             let [handled, p50, p99] = [0, 1, 2].map(|column| Spread::of(own.iter().map(|sample| sample[column])));
             let quiet = Spread::of(samples[0].iter().map(|sample| sample[2])).median.0;
-            table.row(&[name, &tokens, &handled.median.0, &p50.median, &p99, &Figure(p99.median.0 / quiet)]);
+            table.row(&[
+                name,
+                &tokens,
+                &format!("{:.0}", handled.median.0),
+                &p50.median,
+                &p99,
+                &Figure(p99.median.0 / quiet),
+            ]);
         }
     }
     Ok(table)

@@ -28,8 +28,15 @@ pub struct Subject {
 }
 
 impl Subject {
-    pub async fn start(program: impl AsRef<OsStr>, args: &[&str], address: SocketAddr) -> Result<Self> {
-        let process = Process::of(Command::new("taskset").args(["-c", "0"]).arg(program).args(args))?;
+    pub async fn start(
+        options: &Options,
+        program: impl AsRef<OsStr>,
+        args: &[&str],
+        address: SocketAddr,
+    ) -> Result<Self> {
+        let process = Process::of(
+            Command::new("taskset").args(["-c", if options.both_cores { "0,1" } else { "0" }]).arg(program).args(args),
+        )?;
         let listens = testkit::until("its port", async || testkit::http::connect(address).await.is_ok()).await;
         listens.with_context(|| process.err())?;
         Ok(Self { process, address })
@@ -43,7 +50,7 @@ impl Subject {
     pub async fn keyrelay_with(options: &Options, flags: &str) -> Result<Self> {
         let address = free_address()?;
         let flags = format!("serve --listen {address} --admin-listen 127.0.0.1:0 --registration-rate 0 {flags}");
-        Self::start(options.keyrelay()?, &flags.split_whitespace().collect::<Vec<_>>(), address).await
+        Self::start(options, options.keyrelay()?, &flags.split_whitespace().collect::<Vec<_>>(), address).await
     }
 
     pub async fn admin_address(&self) -> Result<SocketAddr> {
