@@ -50,8 +50,8 @@ pub fn run(mut args: Args) -> Result<()> {
         let flag = if url == super::client_args::DEFAULT_RELAY { String::new() } else { format!(" --relay {url}") };
         info!("next, in another terminal: keyrelay listen{flag}");
         tell_systemd(NotifyState::Ready);
-        relay.run(shutdown.map(|()| tell_systemd(NotifyState::Stopping))).await;
-        Ok(())
+        // On a worker, which hands each new connection on without waking another thread.
+        Ok(tokio::spawn(relay.run(shutdown.map(|()| tell_systemd(NotifyState::Stopping)))).await?)
     })
 }
 

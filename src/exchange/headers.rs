@@ -35,19 +35,22 @@ pub fn remove_where(headers: &mut HeaderMap, unwanted: impl Fn(&HeaderName) -> b
     }
 }
 
-/// Removes what concerns one connection only (RFC 9110 section 7.6.1), and whatever else is `unwanted`.
+/// Whether a header always concerns one connection only (RFC 9110 section 7.6.1).
+fn is_hop_by_hop(name: &HeaderName) -> bool {
+    let name = name.as_str();
+    matches!(name, "connection" | "keep-alive" | "te" | "transfer-encoding" | "upgrade") || name.starts_with("proxy-")
+}
+
+/// Removes those headers, the ones that `Connection` lists, and whatever else is `unwanted`.
 pub fn remove_hop_by_hop(headers: &mut HeaderMap, unwanted: impl Fn(&HeaderName) -> bool) {
-    let listed: Vec<HeaderName> = list(headers, CONNECTION)
-        .filter(|item| !["keep-alive", "close", "host"].iter().any(|word| item.eq_ignore_ascii_case(word)))
-        .filter_map(|item| item.parse().ok())
-        .collect();
-    remove_where(headers, |name| {
-        let text = name.as_str();
-        matches!(text, "connection" | "keep-alive" | "te" | "transfer-encoding" | "upgrade")
-            || text.starts_with("proxy-")
-            || listed.contains(name)
-            || unwanted(name)
-    });
+    let is_unwanted = |name: &HeaderName| is_hop_by_hop(name) || unwanted(name);
+    if headers.keys().any(is_unwanted) {
+        let listed: Vec<HeaderName> = list(headers, CONNECTION)
+            .filter(|item| !["keep-alive", "close", "host"].iter().any(|word| item.eq_ignore_ascii_case(word)))
+            .filter_map(|item| item.parse().ok())
+            .collect();
+        remove_where(headers, |name| is_unwanted(name) || listed.contains(name));
+    }
 }
 
 /// The items of a comma-separated header, over all its lines.
@@ -65,7 +68,7 @@ pub fn bearer_token(headers: &HeaderMap) -> Result<&str, Failure> {
     let refuse = |why| ErrorName::AuthenticationRequired.because(why);
     let mut values = headers.get_all(AUTHORIZATION).into_iter();
     let value = values.next().ok_or_else(|| refuse("missing Authorization header"))?;
-    match str::from_utf8(value.as_bytes()).ok().and_then(|text| text.split_once(' ')) {
+    match simdutf8::basic::from_utf8(value.as_bytes()).ok().and_then(|text| text.split_once(' ')) {
         Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") && values.next().is_none() => Ok(token),
         _ => Err(refuse("there must be one Authorization header, of the form Bearer <token>")),
     }

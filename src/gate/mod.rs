@@ -26,7 +26,8 @@ const ENTRY_BYTES: usize = 256;
 pub(crate) struct Gate {
     pub verifier: Verifier,
     pub trust: Trust,
-    hostname: String,
+    /// The relay's names.
+    hostnames: Vec<String>,
     /// Callers reuse a token for minutes, and a signature check costs more than all the rest of a callback.
     verified: Cache<Box<str>, Arc<Credential>>,
     pub counts: CacheCounts,
@@ -43,6 +44,10 @@ pub(crate) struct Credential {
 }
 
 impl Credential {
+    pub fn is_verified(&self) -> bool {
+        self.caller.is_ok()
+    }
+
     pub fn is_for_domain(&self, name: &str) -> bool {
         let mut names = self.audiences.iter().filter_map(|audience| name_in_did_web(audience.split('#').next()?));
         names.any(|named| named.eq_ignore_ascii_case(name))
@@ -59,7 +64,7 @@ enum Addressee {
 
 impl Gate {
     pub fn new(
-        hostname: &str,
+        hostnames: Vec<String>,
         directory: &DirectorySettings,
         trust: TrustSettings,
         roots: &Roots,
@@ -67,26 +72,32 @@ impl Gate {
         let resolver = Resolver::new(directory.clone(), roots)?;
         let trust = Trust::new(Repos::new(resolver.clone(), roots)?, trust);
         let (verifier, verified) = (Verifier::new(resolver), Cache::new(CACHE_BYTES, 1024));
-        Ok(Self { verifier, trust, hostname: hostname.to_owned(), verified, counts: CacheCounts::default() })
+        Ok(Self { verifier, trust, hostnames, verified, counts: CacheCounts::default() })
     }
 
-    /// Makes the checks that do not depend on the host.
-    pub async fn check(&self, callback: Callback, request: &HeaderMap) -> Result<Arc<Credential>, Failure> {
-        let (text, now) = (headers::bearer_token(request)?, unix_time());
+    /// Makes the checks that do not depend on the host. A token that is not known yet waits for its `turn` first.
+    pub async fn check<Turn: Future>(
+        &self,
+        callback: Callback,
+        request: &HeaderMap,
+        turn: impl FnOnce() -> Turn,
+    ) -> Result<Arc<Credential>, Failure> {
+        let text = headers::bearer_token(request)?;
         let known = self.verified.get(text).filter(|known| {
             known.callback == callback
-                && now <= known.good_until
+                && unix_time() <= known.good_until
                 && known.document.as_ref().is_none_or(|document| document.is_current())
         });
         self.counts.record(known.is_some());
         match known {
             Some(known) => Ok(known),
-            None => Box::pin(self.check_new(callback, text, now)).await,
+            None => Box::pin(self.check_new(callback, text, turn())).await,
         }
     }
 
-    async fn check_new(&self, callback: Callback, text: &str, now: f64) -> Result<Arc<Credential>, Failure> {
-        let token = Token::parse(text, callback.nsid(), now).map_err(Unverified::from)?;
+    async fn check_new(&self, callback: Callback, text: &str, turn: impl Future) -> Result<Arc<Credential>, Failure> {
+        turn.await;
+        let token = Token::parse(text, callback.nsid(), unix_time()).map_err(Unverified::from)?;
         let (caller, document) = match self.verifier.verify(&token).await {
             Ok(document) => (Ok(stamp(&token.issuer)), document),
             Err(unresolved @ Unverified::Unresolved(..)) => (Err(unresolved.into()), None),
@@ -95,7 +106,7 @@ impl Gate {
         let Token { audiences, good_until, .. } = token;
         let bytes = ENTRY_BYTES + 2 * text.len() + size_of_val(&audiences[..]);
         let credential = Arc::new(Credential { callback, audiences, good_until, caller, document });
-        if credential.caller.is_ok() {
+        if credential.is_verified() {
             self.verified.insert(text.into(), credential.clone(), bytes);
         }
         Ok(credential)
@@ -140,7 +151,7 @@ impl Gate {
         } else if did.starts_with("did:key:") {
             label.is_of(did)
         } else if let Some(named) = name_in_did_web(did).and_then(|name| self.label_in(name)) {
-            named.eq_ignore_ascii_case(label.as_str())
+            named == label.as_str() || named.eq_ignore_ascii_case(label.as_str())
         } else if name_in_did_web(did).is_some_and(has_domain) {
             true
         } else {
@@ -151,10 +162,11 @@ impl Gate {
 
     /// The label in `<label>.<hostname>`.
     fn label_in<'a>(&self, name: &'a str) -> Option<&'a str> {
-        let (label, hostname) = name.split_at_checked(name.len().checked_sub(self.hostname.len())?)?;
-        let label = label.strip_suffix('.')?;
-        let is_label = label.get(..4).is_some_and(|start| start.eq_ignore_ascii_case("did-"));
-        (is_label && hostname.eq_ignore_ascii_case(&self.hostname)).then_some(label)
+        let is_label = name.get(..4).is_some_and(|start| start.eq_ignore_ascii_case("did-"));
+        self.hostnames.iter().filter(|_| is_label).find_map(|own| {
+            let (label, hostname) = name.split_at_checked(name.len().checked_sub(own.len())?)?;
+            label.strip_suffix('.').filter(|_| hostname == own || hostname.eq_ignore_ascii_case(own))
+        })
     }
 }
 

@@ -38,7 +38,7 @@ impl<H> Front<H> {
         let own_gate = if relay_has_gate || host.audiences.is_empty() {
             None
         } else {
-            let gate = Gate::new(host.relay.hostname(), &host.directory, Default::default(), &host.roots)?;
+            let gate = Gate::new(vec![host.relay.hostname().into()], &host.directory, Default::default(), &host.roots)?;
             Some(Box::new(OwnGate {
                 gate,
                 label: host.key.did_key().label(),
@@ -86,7 +86,7 @@ impl<H: Handler> Handler for Front<H> {
 impl OwnGate {
     async fn check(&self, request: &mut Request) -> Result<(), Failure> {
         if let Some(callback) = Callback::of(request)? {
-            let credential = self.gate.check(callback, request.headers()).await?;
+            let credential = self.gate.check(callback, request.headers(), || async {}).await?;
             let has_domain = |name: &str| self.domains.iter().any(|domain| domain.eq_ignore_ascii_case(name));
             self.gate.stamp(&credential, &self.label, &self.audiences, has_domain, request.headers_mut())?;
             if self.requires_attestation {

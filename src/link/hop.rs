@@ -4,7 +4,6 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use http::header::CONTENT_LENGTH;
 use http::{HeaderName, HeaderValue};
 use parking_lot::RwLock;
 
@@ -93,10 +92,6 @@ pub async fn answer(
     match outcome {
         Ok(mut response) => {
             response.headers_mut().remove(FAILURE);
-            // The near node gets a stream, and could not tell its caller the length.
-            if let Some(len @ 1..) = response.body().as_whole().map(|body| body.len()) {
-                response.headers_mut().entry(CONTENT_LENGTH).or_insert(len.into());
-            }
             response
         }
         Err(failure) => {

@@ -138,6 +138,7 @@ impl Goodbye {
     pub const UNCHECKED: Self =
         Self { code: 1008, reason: "the records of the host's association have been unreadable for too long" };
     pub const TOO_LARGE: Self = Self { code: 1009, reason: "a message is over the size limit" };
+    pub const TOO_SLOW: Self = Self { code: 1008, reason: "a message took too long to arrive" };
     pub const SILENT: Self = Self { code: 1011, reason: "the peer stopped answering pings" };
     pub const OVERLOADED: Self = Self { code: 1013, reason: "no room is left for what this link sends" };
 }

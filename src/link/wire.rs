@@ -2,9 +2,11 @@
 //! blocked write never stops.
 
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{SinkExt, StreamExt};
+use tokio::time::Instant;
 use tokio_websockets::{ClientBuilder, Limits, Message, ServerBuilder, WebSocketStream};
 
 use crate::exchange::{Charge, Socket, websocket};
@@ -20,6 +22,9 @@ const MAX_UNSENT_PONGS: u16 = 256;
 const CONTROL_OVERHEAD: usize = 6;
 /// A smaller part of a message is not worth counting.
 const UNCHARGED_LEN: usize = 64 * 1024;
+/// A counted message has this long to arrive, and another second for each [`BYTES_PER_SECOND`].
+const ARRIVAL_ALLOWANCE: Duration = Duration::from_secs(60);
+const BYTES_PER_SECOND: usize = 64 * 1024;
 
 /// What one end does with text and binary messages.
 pub trait End {
@@ -39,6 +44,8 @@ pub struct Wire {
     bytes_finished: u64,
     /// For the message that is still arriving.
     arriving: Option<Charge>,
+    /// When that charge began.
+    arriving_since: Option<Instant>,
 }
 
 impl Wire {
@@ -53,7 +60,7 @@ impl Wire {
     fn new(socket: Socket, arriving: Option<Charge>, open: impl FnOnce(Metered) -> WebSocketStream<Metered>) -> Self {
         let (socket, pulse) = liveness::watch(socket);
         let socket = open(socket);
-        Self { socket, pulse, needs_flush: false, unsent_pongs: 0, bytes_finished: 0, arriving }
+        Self { socket, pulse, needs_flush: false, unsent_pongs: 0, bytes_finished: 0, arriving, arriving_since: None }
     }
 
     /// Moves frames both ways until the link ends.
@@ -96,7 +103,7 @@ impl Wire {
             if let Some((code, reason)) = message.as_close() {
                 return Poll::Ready(Err(Ended::There { code: code.into(), reason: excerpt(reason) }));
             } else if message.is_text() || message.is_binary() {
-                self.bytes_finished = self.pulse.bytes_read();
+                (self.bytes_finished, self.arriving_since) = (self.pulse.bytes_read(), None);
                 return Poll::Ready(Ok(message));
             }
             self.bytes_finished += (CONTROL_OVERHEAD + message.as_payload().len()) as u64;
@@ -115,7 +122,15 @@ impl Wire {
         let excess =
             (self.pulse.bytes_read().saturating_sub(self.bytes_finished) as usize).saturating_sub(UNCHARGED_LEN);
         charge.set(excess);
-        if excess == 0 || charge.has_room() { Poll::Pending } else { Poll::Ready(Ended::Here(Goodbye::OVERLOADED)) }
+        if excess == 0 {
+            return Poll::Pending;
+        }
+        // A trickle would hold the room for ever. The pulse wakes this task if nothing else does.
+        let earned = ARRIVAL_ALLOWANCE + Duration::from_secs((excess / BYTES_PER_SECOND) as u64);
+        if self.arriving_since.get_or_insert_with(Instant::now).elapsed() > earned {
+            return Poll::Ready(Ended::Here(Goodbye::TOO_SLOW));
+        }
+        if charge.has_room() { Poll::Pending } else { Poll::Ready(Ended::Here(Goodbye::OVERLOADED)) }
     }
 
     fn poll_write(&mut self, cx: &mut Context<'_>, end: &mut impl End) -> Poll<Ended> {
@@ -166,12 +181,63 @@ fn limits(max_len: usize) -> Limits {
 }
 
 pub fn frame_text(message: &Message) -> Option<&str> {
-    if message.is_text() { message.as_text() } else { str::from_utf8(message.as_payload()).ok() }
+    // The library takes a text for valid if its last fragment is empty, even when that ends it within a character.
+    simdutf8::basic::from_utf8(message.as_payload()).ok()
 }
 
 fn broken(error: tokio_websockets::Error) -> Ended {
     match error {
         tokio_websockets::Error::PayloadTooLong { .. } => Ended::Here(Goodbye::TOO_LARGE),
         other => Ended::Broken(other.to_string()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncWriteExt;
+
+    use super::*;
+    use crate::exchange::Budget;
+
+    struct Silent;
+
+    impl End for Silent {
+        fn poll_outgoing(&mut self, _: &mut Context<'_>) -> Poll<Message> {
+            Poll::Pending
+        }
+
+        fn poll_may_read(&mut self, _: &mut Context<'_>) -> Poll<()> {
+            Poll::Ready(())
+        }
+
+        fn receive(&mut self, _: Message) {}
+    }
+
+    fn server() -> (Wire, tokio::io::DuplexStream) {
+        let (near, far) = tokio::io::duplex(1 << 20);
+        (Wire::as_server(Box::new(near), 64 << 20, Charge::new(&Budget::new(64 << 20))), far)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_large_message_that_trickles_in_ends_the_link() {
+        let ((mut wire, mut host), started) = (server(), Instant::now());
+        tokio::spawn(async move {
+            let head = [&[0x82, 0xff][..], &(8_u64 << 20).to_be_bytes(), &[0; 4]].concat();
+            host.write_all(&[head, vec![0; 128 << 10]].concat()).await.unwrap();
+            for _ in 0..100 {
+                tokio::time::sleep(Duration::from_secs(5)).await;
+                host.write_all(&[0]).await.unwrap();
+            }
+        });
+        let ended = std::future::poll_fn(|cx| wire.poll_run(cx, &mut Silent)).await;
+        assert!(matches!(ended, Ended::Here(Goodbye::TOO_SLOW)), "{ended}");
+        assert!((60..75).contains(&started.elapsed().as_secs()));
+    }
+
+    #[tokio::test]
+    async fn a_text_that_ends_within_a_character_is_no_text() {
+        let (mut wire, mut host) = server();
+        host.write_all(&[0x01, 0x81, 0, 0, 0, 0, 0xf0, 0x80, 0x80, 0, 0, 0, 0]).await.unwrap();
+        assert!(wire.next_frame().await.ok().is_none_or(|message| frame_text(&message).is_none()));
     }
 }

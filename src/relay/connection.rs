@@ -13,13 +13,14 @@ use hyper::server::conn::{http1, http2};
 use hyper::service::Service;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::io::AsyncWriteExt;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::handshake;
 use super::listener::{Listener, Peer};
 use super::progress::{Phase, Progress};
+use super::repoll::Repoll;
 use crate::exchange::{Body, Observed, Request, Response, Socket, prepend, reset};
 
 /// The most that hyper buffers for one connection, or one HTTP/2 stream, in each direction.
@@ -147,21 +148,29 @@ impl<A: Answer> Connection<A> {
         self.drive(&mut connection, |it, cx| it.poll_unpin(cx), |it| Pin::new(it).graceful_shutdown()).await;
     }
 
-    /// Polls the connection to its end, asking it to `finish` at shutdown or when it is idle. Gives up on a slow head.
+    /// Polls the connection to its end, asking it to `finish` at shutdown or when it is idle. Gives up on a slow head, and
+    /// on a caller who then stays idle.
     async fn drive<C>(
         &self,
         connection: &mut C,
         poll: impl Fn(&mut C, &mut Context<'_>) -> Poll<hyper::Result<()>>,
         finish: impl Fn(&mut C),
     ) -> Option<hyper::Result<()>> {
+        let repoll = Repoll::for_this_task().await;
         let mut closing = pin!(self.closing.cancelled().fuse());
-        let mut overdue = pin!(self.progress.overdue(&self.peer.relay.settings.timeouts).fuse());
+        let overdue = || self.progress.overdue(&self.peer.relay.settings.timeouts, Instant::now());
+        let (mut deadline, mut was_idle) = (pin!(overdue()), false);
         loop {
             tokio::select! {
                 biased;
-                outcome = poll_fn(|cx| poll(connection, cx)) => return Some(outcome),
+                outcome = poll_fn(|_| repoll.poll(|cx| poll(connection, cx))) => return Some(outcome),
                 () = &mut closing => {}
-                phase = &mut overdue => if matches!(phase, Phase::Head(_)) { return None },
+                phase = &mut deadline => {
+                    if matches!(phase, Phase::Head(_)) || std::mem::replace(&mut was_idle, true) {
+                        return None;
+                    }
+                    deadline.set(overdue());
+                }
             }
             finish(connection);
         }

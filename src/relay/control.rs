@@ -99,12 +99,13 @@ async fn accept_h2(relay: Arc<State>, address: IpAddr, request: Parts) -> Result
         );
     }
     let admitted = applicant.admit(&relay).await?;
-    Ok(headers::switch_to(h2::PROTOCOL, Body::upgrade(|socket| serve_h2(relay, admitted, socket))))
+    let indexes_tokens = request.headers.contains_key(h2::INDEXED_TOKEN);
+    Ok(headers::switch_to(h2::PROTOCOL, Body::upgrade(move |socket| serve_h2(relay, admitted, socket, indexes_tokens))))
 }
 
-async fn serve_h2(relay: Arc<State>, admitted: Admitted, socket: Socket) {
+async fn serve_h2(relay: Arc<State>, admitted: Admitted, socket: Socket, indexes_tokens: bool) {
     let host = relay.registry.find_or_add(admitted.label());
-    let Ok((sender, mut driver)) = Box::pin(h2::open(socket, &host.budgets)).await else { return };
+    let Ok((sender, mut driver)) = Box::pin(h2::open(socket, &host.budgets, indexes_tokens)).await else { return };
     let mut connected = Connected::new(relay, host.register(admitted, Link::H2(sender)));
     connected.ended = Some(driver.run(&mut connected.registration.goodbye).await);
 }

@@ -8,6 +8,7 @@ use tokio::time::{Instant, timeout};
 
 use super::listener::Peer;
 use super::registry::Slot;
+use super::turns::Lane;
 use super::upload::Upload;
 use super::{State, Timeouts, buffer, claims, header_rules};
 use crate::exchange::{Charge, ErrorName, Failure, Request, Response, headers};
@@ -22,7 +23,7 @@ pub async fn answer(peer: &Peer, label: &str, mut request: Request) -> Response 
     header_rules::prepare_request(&mut request, peer);
     let preflight = (request.method() == Method::OPTIONS).then(|| Box::new(headers::preflight(request.headers())));
     let outcome = match callback {
-        Ok(callback) => deliver(relay, label, callback, None, request).await,
+        Ok(callback) => deliver(relay, label, callback, Sender::Caller(peer), request).await,
         Err(failure) => Err(failure),
     };
     relay.feed.publish(|| record.describe(label, outcome.as_ref().map(Response::status)));
@@ -44,14 +45,20 @@ pub(super) async fn from_node(
     since: u64,
     request: Request,
 ) -> Result<Response, Failure> {
-    deliver(relay, label, Callback::of(&request)?, Some(since), request).await
+    deliver(relay, label, Callback::of(&request)?, Sender::Node { since }, request).await
+}
+
+#[derive(Clone, Copy)]
+enum Sender<'a> {
+    Caller(&'a Peer),
+    Node { since: u64 },
 }
 
 async fn deliver(
     relay: &Arc<State>,
     label: &str,
     callback: Option<Callback>,
-    hop: Option<u64>,
+    sender: Sender<'_>,
     mut request: Request,
 ) -> Result<Response, Failure> {
     let (limits, timeouts) = (&relay.settings.limits, &relay.settings.timeouts);
@@ -59,18 +66,23 @@ async fn deliver(
     if host.is_none() && Label::parse(label).is_none() {
         return Err(not_found());
     }
-    let credential = match callback.filter(|_| hop.is_none()) {
-        Some(callback) => {
+    let (credential, hop) = match (sender, callback) {
+        (Sender::Caller(peer), Some(callback)) => {
             buffer::check_declared(request.body(), limits.max_callback_body)?;
-            Some(relay.gate.check(callback, request.headers()).await?)
+            let checked = relay.gate.check(callback, request.headers(), || relay.turns.wait(*peer.lane.lock())).await;
+            *peer.lane.lock() =
+                if checked.as_ref().is_ok_and(|it| it.is_verified()) { Lane::Passed } else { Lane::Failed };
+            (Some(checked?), None)
         }
-        None => None,
+        (Sender::Caller(_), None) => (None, None),
+        (Sender::Node { since }, _) => (None, Some(since)),
     };
     // Callers take a 404 as final, and a host may yet come.
     let absent = || if callback.is_some() { offline() } else { not_found() };
-    let slot = Arc::new(host.or_else(|| relay.registry.expect(label)).ok_or_else(absent)?.take_slot()?);
+    let slot =
+        Arc::new(host.or_else(|| relay.registry.expect(label)).ok_or_else(absent)?.take_slot(callback.is_some())?);
 
-    let (mut wait_until, mut is_attested) = (None, hop.is_some());
+    let (mut wait_until, mut stamped_for, mut is_attested) = (None, None, hop.is_some());
     // Each wait goes round again, because another link may serve by its end.
     loop {
         let Some(in_use) = slot.host().take_link(hop) else {
@@ -88,7 +100,9 @@ async fn deliver(
             continue;
         };
         let session = &*in_use.0;
-        if let Some(credential) = &credential {
+        if let Some(credential) = &credential
+            && stamped_for.replace(in_use.0.clone()).is_none_or(|last| !Arc::ptr_eq(&last, &in_use.0))
+        {
             let (admitted, claimed) = (&session.admitted, session.admitted.domains.names());
             let domain = if claimed.is_empty() {
                 None
@@ -121,6 +135,7 @@ async fn deliver(
             continue;
         }
         if let Some(callback) = callback.filter(|_| session.admitted.requires_attestation && !is_attested) {
+            relay.turns.wait(Lane::Passed).await;
             Box::pin(attested::check(&relay.gate.trust, callback, &request)).await?;
             is_attested = true;
             continue;

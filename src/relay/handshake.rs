@@ -10,6 +10,7 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use tokio_rustls::LazyConfigAcceptor;
 
 use super::listener::Peer;
+use super::turns::Lane;
 use crate::exchange::Socket;
 use crate::tls::with_provider;
 
@@ -53,6 +54,7 @@ impl Tls {
         }
         config.alpn_protocols =
             if is_validation { vec![ACME_PROTOCOL.into()] } else { vec![b"h2".into(), b"http/1.1".into()] };
+        relay.turns.wait(Lane::TlsHandshake).await;
         let socket = start.into_stream(Arc::new(config)).await?;
         let is_http2 = socket.get_ref().1.alpn_protocol() == Some(b"h2");
         Ok((!is_validation).then(|| (Box::new(socket) as Socket, is_http2)))

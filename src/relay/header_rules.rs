@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use bytes::Bytes;
 use http::Version;
-use http::header::{ALT_SVC, HOST, HeaderMap, HeaderName, HeaderValue, SET_COOKIE, STRICT_TRANSPORT_SECURITY, TE};
+use http::header::{HOST, HeaderMap, HeaderName, HeaderValue, SET_COOKIE, TE};
 use http_body::Body as _;
 
 use super::listener::Peer;
@@ -53,7 +53,8 @@ fn carries_requests(protocol: &HeaderValue) -> bool {
 /// Hosts share the relay's domain and certificate, so none may set anything that holds for its neighbours.
 pub fn prepare_response(response: &mut Response) {
     headers::keep_end_to_end(response, |name| {
-        headers::is_relays_own(name) || name == STRICT_TRANSPORT_SECURITY || name == ALT_SVC
+        headers::is_relays_own(name)
+            || matches!(name.as_str(), "strict-transport-security" | "alt-svc" | "clear-site-data")
     });
     let response = response.headers_mut();
     if response.get_all(SET_COOKIE).iter().any(names_a_domain) {

@@ -7,17 +7,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderValue;
+use parking_lot::Mutex;
 use socket2::{Domain, TcpKeepalive, Type};
 use tokio::net::TcpListener;
 
 use super::connection::{Answer, Connections};
 use super::handshake::Tls;
+use super::turns::Lane;
 use super::unix_socket::UnixSocket;
 use super::{Settings, StartError, State};
 use crate::exchange::Socket;
 
 /// Every host reconnects at once after a restart. The system lowers this to its own cap.
 const BACKLOG: i32 = 65_535;
+/// More would let a rush of new connections hold up the requests on open ones.
+const ACCEPTED_AT_ONCE: usize = 3;
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(50);
 /// Bytes that the kernel holds cannot be withdrawn or overtaken, so it gets few beyond those in flight.
 #[cfg(target_os = "linux")]
@@ -30,6 +34,8 @@ pub struct Peer {
     pub address_header: HeaderValue,
     pub uses_tls: bool,
     pub is_trusted_proxy: bool,
+    /// Where its next new token waits.
+    pub lane: Mutex<Lane>,
 }
 
 pub struct Listener {
@@ -108,8 +114,11 @@ impl Listener {
     /// Serves each connection with `answer`. Dropping the future closes the port.
     pub async fn accept(self, relay: &Arc<State>, connections: &Connections, answer: impl Answer) -> Infallible {
         loop {
-            let (socket, peer) = self.next(relay).await;
-            connections.serve(socket, &self, peer, answer);
+            for _ in 0..ACCEPTED_AT_ONCE {
+                let (socket, peer) = self.next(relay).await;
+                connections.serve(socket, &self, peer, answer);
+            }
+            tokio::task::yield_now().await;
         }
     }
 }
@@ -121,6 +130,7 @@ impl Peer {
             relay: relay.clone(),
             address,
             uses_tls,
+            lane: Mutex::new(Lane::FirstToken),
             address_header: super::header_rules::address_value(address),
             is_trusted_proxy: relay.settings.trusted_proxies.iter().any(|proxies| proxies.contains(&address)),
         }

@@ -34,11 +34,14 @@ mod page;
 mod progress;
 mod rate;
 mod registry;
+mod repoll;
 mod route;
 mod routes;
 mod settings;
 mod spent;
+mod stall;
 mod stored;
+mod turns;
 mod unix_socket;
 mod upload;
 mod verify;
@@ -71,6 +74,7 @@ use self::metrics::Metrics;
 use self::offers::Offers;
 use self::rate::AddressRate;
 use self::registry::Registry;
+use self::turns::Turns;
 use crate::account::Account;
 use crate::events::hub::Hub;
 pub use crate::events::session::EventLimits;
@@ -136,6 +140,7 @@ pub struct Relay {
 struct State {
     settings: Settings,
     gate: Gate,
+    turns: Turns,
     admission: Admission,
     verify_rate: AddressRate,
     registry: Arc<Registry>,
@@ -175,7 +180,8 @@ impl Relay {
         }
         let tls_files = settings.tls_cert_file.as_ref().zip(settings.tls_key_file.as_ref());
         let certificates = tls_files.map(|(chain, key)| Certificates::load(chain, key)).transpose()?;
-        let gate = Gate::new(&settings.hostname, &settings.directory, settings.trust.clone(), &Roots::default())?;
+        let names = [&settings.hostname].into_iter().chain(&settings.additional_hosts).cloned().collect();
+        let gate = Gate::new(names, &settings.directory, settings.trust.clone(), &Roots::default())?;
         let account = settings.account.as_ref().map(|file| Account::open(file, &Roots::default())).transpose()?;
         let admin_token = settings.admin_token_file.as_deref().map(SharedSecret::read).transpose()?;
         let (disabled, hub) = (
@@ -196,6 +202,7 @@ impl Relay {
         let state = State {
             ledger: account.map(|account| Ledger::new(account, gate.trust.repos().clone())),
             gate,
+            turns: Turns::new(),
             verify_rate: AddressRate::new(settings.limits.verify_rate, settings.limits.verify_rate.saturating_mul(5)),
             admission: Admission::new(&settings, cluster.as_ref()),
             cluster,

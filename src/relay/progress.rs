@@ -8,7 +8,8 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
 use super::Timeouts;
-use crate::exchange::{Observer, Request, Response, Takeover};
+use super::stall::{Direction, PIECE_LEN, Watch};
+use crate::exchange::{Body, Observer, Request, Response, Takeover};
 
 /// A smaller body has arrived before anything can answer it.
 const LONG_UPLOAD_LEN: u64 = 16 * 1024;
@@ -19,6 +20,8 @@ pub struct Progress(Arc<Mutex<State>>);
 pub struct State {
     open: usize,
     phase: Phase,
+    /// Bodies that only the caller keeps open.
+    watched: Vec<Watch>,
     pub takeover: Option<Takeover>,
     /// An HTTP/1.0 body may be ended by the connection's close alone.
     pub is_http10: bool,
@@ -37,6 +40,7 @@ impl Progress {
         Self(Arc::new(Mutex::new(State {
             open: 0,
             phase: Phase::Head(Instant::now()),
+            watched: Vec::new(),
             takeover: None,
             is_http10: false,
         })))
@@ -48,27 +52,43 @@ impl Progress {
 
     /// Keeps the connection busy until both the request's body and the response's have ended.
     pub fn begin(&self, request: &mut Request) -> OpenRequest {
+        let mut open = self.open(request.version());
         if request.body().size_hint().upper().is_none_or(|len| len > LONG_UPLOAD_LEN) {
             *request.body_mut() = std::mem::take(request.body_mut()).holding(self.open(request.version()));
+            open.upload = Some(Watch::new(request.body_mut(), Direction::Upload));
         }
-        self.open(request.version())
+        open
     }
 
     fn open(&self, version: Version) -> OpenRequest {
         let mut state = self.state();
         state.open += 1;
         (state.phase, state.is_http10) = (Phase::Busy, version == Version::HTTP_10);
-        OpenRequest(self.clone())
+        OpenRequest { progress: self.clone(), upload: None }
     }
 
-    /// Completes when the connection has spent too long in one phase. One coarse timer serves all its requests.
-    pub async fn overdue(&self, timeouts: &Timeouts) -> Phase {
+    fn watch(&self, watch: Watch) {
+        let watched = &mut self.state().watched;
+        if watched.len() == watched.capacity() {
+            watched.retain(Watch::is_in_use);
+        }
+        watched.push(watch);
+    }
+
+    /// Completes when the connection has spent too long in one phase. Idle time counts from `not_before` at the
+    /// earliest. One coarse timer serves all its requests.
+    pub async fn overdue(&self, timeouts: &Timeouts, not_before: Instant) -> Phase {
         loop {
+            // Not under the lock, which dropping a body takes.
+            let mut watched = std::mem::take(&mut self.state().watched);
+            watched.retain(|watch| watch.goes_on(timeouts.idle_timeout));
+            self.state().watched.append(&mut watched);
+
             let (now, phase) = (Instant::now(), self.state().phase);
             // A phase that starts after now cannot be overdue before this.
             let next_look = now + timeouts.head_timeout.min(timeouts.idle_timeout);
             let deadline = match phase {
-                Phase::Idle(since) => since + timeouts.idle_timeout,
+                Phase::Idle(since) => since.max(not_before) + timeouts.idle_timeout,
                 Phase::Head(since) => since + timeouts.head_timeout,
                 Phase::Busy => next_look,
             };
@@ -89,20 +109,33 @@ impl Observer for Progress {
     }
 }
 
-pub struct OpenRequest(Progress);
+pub struct OpenRequest {
+    progress: Progress,
+    /// It may pause for as long as the answer goes on.
+    upload: Option<Watch>,
+}
 
 impl OpenRequest {
     pub fn answer(self, mut response: Response) -> Response {
         if let Some(takeover) = response.body_mut().take_takeover() {
-            self.0.state().takeover = Some(takeover);
+            self.progress.state().takeover = Some(takeover);
         }
-        response.map(|body| body.holding(self))
+        if response.body().as_whole().is_none_or(|body| body.len() > PIECE_LEN) {
+            let progress = self.progress.clone();
+            // As a stream, even a whole body keeps its guard.
+            *response.body_mut() = Body::stream(std::mem::take(response.body_mut())).holding(self);
+            progress.watch(Watch::new(response.body_mut(), Direction::Download));
+        }
+        response
     }
 }
 
 impl Drop for OpenRequest {
     fn drop(&mut self) {
-        let mut state = self.0.state();
+        if let Some(upload) = self.upload.take().filter(Watch::is_in_use) {
+            self.progress.watch(upload);
+        }
+        let mut state = self.progress.state();
         state.open -= 1;
         if state.open == 0 {
             state.phase = Phase::Idle(Instant::now());

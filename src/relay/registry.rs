@@ -41,7 +41,8 @@ pub struct Host {
     registry: Arc<Registry>,
     links: Mutex<Links>,
     linked: Notify,
-    open_requests: AtomicUsize,
+    /// Others, then callbacks, so that a caller with no token cannot keep those out.
+    open_requests: [AtomicUsize; 2],
     pub budgets: Budgets,
 }
 
@@ -246,7 +247,7 @@ impl Host {
     }
 
     pub fn open_requests(&self) -> usize {
-        self.open_requests.load(Relaxed)
+        self.open_requests.iter().map(|count| count.load(Relaxed)).sum()
     }
 
     pub fn dismiss_all(&self, goodbye: Goodbye) {
@@ -279,9 +280,9 @@ impl Host {
         }
     }
 
-    pub fn take_slot(self: Arc<Self>) -> Result<Slot, Failure> {
-        let limit = self.registry.limits.max_host_requests.get();
-        let (others, slot) = (self.open_requests.fetch_add(1, Relaxed), Slot(self));
+    pub fn take_slot(self: Arc<Self>, is_callback: bool) -> Result<Slot, Failure> {
+        let (limit, kind) = (self.registry.limits.max_host_requests.get(), usize::from(is_callback));
+        let (others, slot) = (self.open_requests[kind].fetch_add(1, Relaxed), Slot { host: self, kind });
         let busy = || ErrorName::HostBusy.because(format!("the host has {limit} open requests; nothing was sent"));
         if others < limit { Ok(slot) } else { Err(busy()) }
     }
@@ -298,17 +299,20 @@ impl Drop for Host {
 }
 
 /// One of a host's open or waiting requests.
-pub struct Slot(Arc<Host>);
+pub struct Slot {
+    host: Arc<Host>,
+    kind: usize,
+}
 
 impl Slot {
     pub fn host(&self) -> &Host {
-        &self.0
+        &self.host
     }
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.0.open_requests.fetch_sub(1, Relaxed);
+        self.host.open_requests[self.kind].fetch_sub(1, Relaxed);
     }
 }
 

@@ -147,7 +147,7 @@ pub struct Timeouts {
     /// How long a buffered body may pause; it has this long in all, plus a second for each 64 KiB that has arrived
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = duration)]
     pub body_timeout: Duration,
-    /// How long a caller's connection may go unused or unread, or an unanswered upload stand still; above the idle time of common proxies
+    /// How long a caller's connection may go unused, an answer unread, or an upload stand still outside its answer; above the idle time of common proxies
     #[arg(long, value_name = "DURATION", default_value = "150s", value_parser = duration)]
     pub idle_timeout: Duration,
     /// How long open requests get to finish at shutdown
@@ -175,7 +175,7 @@ pub struct Limits {
     /// Any other request body on the json link, which cannot stream
     #[arg(long, value_name = "SIZE", default_value = "32MiB", value_parser = size)]
     pub max_json_body: usize,
-    /// Open or waiting requests per host
+    /// Open or waiting callbacks per host, and as many other requests
     #[arg(long, value_name = "COUNT", default_value = "1024")]
     pub max_host_requests: NonZeroUsize,
     /// Callbacks queued per host, and as much again for other requests; one larger body may pass alone

@@ -142,3 +142,16 @@ async fn forwarding_headers_are_believed_only_from_a_trusted_proxy() -> Result<(
     }
     Ok(())
 }
+
+#[tokio::test]
+async fn a_label_under_an_additional_name_is_an_audience_of_its_own_host_only() -> Result<()> {
+    let relay = TestRelay::with(|it| it.additional_hosts = vec!["relay.test".into()]).await?;
+    let ((key, mut host), caller) = (relay.deployed_host(&[]).await?, new_key());
+    let token_for = |host: &keyrelay::identity::SecretKey| {
+        testkit::token(&caller, &host.did_key().label().did_web("relay.test"), BID)
+    };
+    relay.send(bid_with(&key, &token_for(&new_key()))).fails(401, "AuthenticationRequired").await?;
+    let _call = relay.send(bid_with(&key, &token_for(&key)));
+    assert_eq!(host.next("request").await?["headers"]["x-relay-caller"], caller.did_key().as_str());
+    Ok(())
+}

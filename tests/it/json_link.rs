@@ -58,7 +58,7 @@ async fn a_host_sets_no_header_that_is_invalid_or_holds_for_its_neighbours() -> 
     let headers = json!({
         "alt-svc": "clear", "strict-transport-security": "max-age=0", "transfer-encoding": "chunked", "proxy-x": "1",
         "split": "a\r\nb: c", "no token": "1", "number": 1, "long": "x".repeat(8193), "set-cookie": "a=1;  DOMAIN =x",
-        "kept": ["1", 2, "3"],
+        "clear-site-data": "\"cookies\"", "kept": ["1", 2, "3"],
     });
     host.answer(json!({"headers": headers})).await?;
     let reply = call.reply().await?;

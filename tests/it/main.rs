@@ -27,6 +27,7 @@ mod pds;
 mod real_pds;
 mod records;
 mod sign_in;
+mod stalls;
 mod stand_in;
 mod streams;
 mod support;

@@ -11,6 +11,7 @@ use futures_util::FutureExt;
 use futures_util::future::FusedFuture;
 use h2::RecvStream;
 use h2::server::{Builder, Connection, SendResponse};
+use http::header::{AUTHORIZATION, CONTENT_LENGTH};
 use http::{StatusCode, Version};
 use http_body::Body as _;
 use tokio::sync::Notify;
@@ -21,7 +22,7 @@ use super::batch::Batched;
 use super::inbound::Inbound;
 use super::outbound::send_body;
 use super::session::{Session, ended};
-use super::{UPGRADE, configured, tunnel};
+use super::{INDEXED_TOKEN, UPGRADE, configured, tunnel};
 use crate::exchange::{Body, Budget, Charge, Handler, Request, Response, Socket, headers};
 use crate::link::Ended;
 
@@ -82,6 +83,9 @@ async fn answer(
 ) -> Option<()> {
     let (mut head, received) = request.into_parts();
     head.version = Version::HTTP_11;
+    if let Some(token) = head.headers.remove(INDEXED_TOKEN) {
+        head.headers.insert(AUTHORIZATION, token);
+    }
     let (mut body, upgraded) = match head.headers.remove(UPGRADE) {
         Some(protocol) => {
             headers::set_upgrade(&mut head.headers, protocol);
@@ -102,12 +106,16 @@ async fn answer(
     if let Some(((takeover, received), protocol)) = switch {
         head.status = StatusCode::OK;
         head.headers.insert(UPGRADE, protocol);
-        head.headers.remove(http::header::CONTENT_LENGTH);
+        head.headers.remove(CONTENT_LENGTH);
         let sent = reply.send_response(http::Response::from_parts(head, ()), false).ok()?;
         takeover(tunnel::socket(received, sent)).await;
     } else if head.status.is_informational() {
         reply.send_reset(h2::Reason::INTERNAL_ERROR);
     } else {
+        // The relay gets a stream, and could not tell its caller the length.
+        if let Some(len @ 1..) = body.as_whole().map(Bytes::len) {
+            head.headers.entry(CONTENT_LENGTH).or_insert(len.into());
+        }
         let mut sent = reply.send_response(http::Response::from_parts(head, ()), body.is_end_stream()).ok()?;
         if !body.is_end_stream() {
             send_body(body, &mut sent).await;

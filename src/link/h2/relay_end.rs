@@ -12,7 +12,7 @@ use std::task::{Context, Poll, Waker};
 use bytes::Bytes;
 use h2::client::{Builder, Connection, ResponseFuture, SendRequest};
 use h2::{Reason, RecvStream, SendStream};
-use http::header::CONTENT_LENGTH;
+use http::header::{AUTHORIZATION, CONTENT_LENGTH};
 use http::{StatusCode, Version};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::{Notify, oneshot};
@@ -23,7 +23,7 @@ use super::batch::Batched;
 use super::inbound::Inbound;
 use super::outbound::send_body;
 use super::session::{Session, ended};
-use super::{UPGRADE, configured, tunnel};
+use super::{INDEXED_TOKEN, UPGRADE, configured, tunnel};
 use crate::exchange::websocket::BRIEF_CLOSE;
 use crate::exchange::{Body, Charge, ErrorName, Failure, Request, Response, Socket, headers, splice};
 use crate::link::driver::drive;
@@ -33,14 +33,19 @@ use crate::link::{Budgets, Ended, Goodbye, SendError, link_lost};
 const MAX_QUEUED_STREAMS: usize = 4096;
 
 /// Starts HTTP/2. Nothing reaches the host before the driver runs, so the preface tells it that it is registered.
-pub async fn open(socket: Socket, budgets: &Budgets) -> Result<(Sender, Box<Driver>), h2::Error> {
+pub async fn open(socket: Socket, budgets: &Budgets, indexes_tokens: bool) -> Result<(Sender, Box<Driver>), h2::Error> {
     let mut session = Session::new(socket, Charge::new(&budgets.responses.sibling()));
     let (requests, mut connection) =
         configured!(Builder::new()).enable_push(false).handshake(session.socket.clone()).await?;
     session.pings = connection.ping_pong();
     let state = Arc::new(State::default());
-    let sender =
-        Sender { requests, inbound: session.inbound.clone(), state: state.clone(), meter: session.pulse.meter.clone() };
+    let sender = Sender {
+        requests,
+        inbound: session.inbound.clone(),
+        state: state.clone(),
+        indexes_tokens,
+        meter: session.pulse.meter.clone(),
+    };
     Ok((sender, Box::new(Driver { connection, session, state })))
 }
 
@@ -51,6 +56,8 @@ struct State {
     is_blocked: AtomicBool,
     unblocked: Notify,
     queued_since_answer: AtomicUsize,
+    /// Each request that waits for its answer has a clone.
+    awaited: Arc<()>,
 }
 
 impl State {
@@ -65,6 +72,7 @@ pub struct Sender {
     requests: SendRequest<Bytes>,
     inbound: Inbound,
     state: Arc<State>,
+    indexes_tokens: bool,
     pub meter: Arc<Meter>,
 }
 
@@ -81,6 +89,7 @@ impl Sender {
                 unblocked.await;
             }
         }
+        let _awaited = self.state.awaited.clone();
         let (answer, mut stream, body) = self.start(request)?;
         let head = match body {
             Upload::Whole(bytes) => {
@@ -108,6 +117,12 @@ impl Sender {
         let (mut head, body) = request.into_parts();
         // With this version `h2` takes the target as it is, and `Host` stays a header.
         head.version = Version::HTTP_11;
+        if self.indexes_tokens
+            && head.headers.contains_key(headers::RELAY_CALLER)
+            && let Some(token) = head.headers.remove(AUTHORIZATION)
+        {
+            head.headers.insert(INDEXED_TOKEN, token);
+        }
         let upload = if let Some(protocol) = headers::take_upgrade(&mut head.headers) {
             head.headers.insert(UPGRADE, protocol);
             head.headers.remove(CONTENT_LENGTH);
@@ -225,7 +240,8 @@ pub struct Driver {
 
 impl Driver {
     pub async fn run(&mut self, goodbye: &mut oneshot::Receiver<Goodbye>) -> Ended {
-        let ended = drive(goodbye, |cx| self.poll_connection(cx)).await;
+        let awaited = Arc::downgrade(&self.state.awaited);
+        let ended = drive(goodbye, move || awaited.strong_count() > 2, |cx| self.poll_connection(cx)).await;
         self.state.close();
         // With the socket full, a frame may be half written.
         if let (Ended::Here(goodbye), false) = (&ended, self.session.socket.is_blocked()) {

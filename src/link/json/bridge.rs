@@ -10,7 +10,7 @@ use tokio_websockets::Message;
 use super::streams::{Close, Stream};
 use crate::exchange::{Budget, Charge, Socket};
 use crate::link::Ended;
-use crate::link::wire::{End, Wire};
+use crate::link::wire::{End, Wire, frame_text};
 
 const MAX_CALLER_MESSAGE_LEN: usize = 4 << 20;
 /// Its base64 must fit in a frame.
@@ -81,7 +81,8 @@ impl End for Bridge {
             return;
         }
         // Only JSON from a host can travel as text. Anything else keeps its bytes, and arrives as binary.
-        let json = message.as_text().filter(|text| self.is_at_host && serde_json::from_str::<IgnoredAny>(text).is_ok());
+        let json = (self.is_at_host && message.is_text()).then(|| frame_text(&message)).flatten();
+        let json = json.filter(|text| serde_json::from_str::<IgnoredAny>(text).is_ok());
         let mut frame =
             self.stream.frame(json.map_or("subscriptionData", |_| "subscriptionEvent"), payload.len() / 3 * 4);
         match json {

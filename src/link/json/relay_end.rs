@@ -43,6 +43,12 @@ struct Mailbox {
     driver: Option<Waker>,
 }
 
+impl Mailbox {
+    fn open_requests(&self) -> usize {
+        self.unsent.len() + self.sent.len()
+    }
+}
+
 /// Tells a host that has opened its WebSocket why it is not admitted. A browser could not read an HTTP status.
 pub async fn refuse(socket: Socket, failure: &Failure) {
     websocket::close(&mut ServerBuilder::new().serve(socket), 1008, &failure.message, websocket::BRIEF_CLOSE).await;
@@ -141,7 +147,9 @@ impl Driver {
     }
 
     pub async fn run(&mut self, goodbye: &mut oneshot::Receiver<Goodbye>) -> Ended {
-        let ended = drive(goodbye, |cx| self.wire.poll_run(cx, &mut self.end)).await;
+        let mailbox = self.end.mailbox.clone();
+        let is_shared = move || mailbox.lock().open_requests() > 1;
+        let ended = drive(goodbye, is_shared, |cx| self.wire.poll_run(cx, &mut self.end)).await;
         self.end.close(match ended {
             Ended::Here(Goodbye::SHUTDOWN) => Close::new(1001, "server shutting down"),
             _ => host_left(),

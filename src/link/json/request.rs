@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use bytes::Bytes;
 use http::header::{AUTHORIZATION, CONNECTION, CONTENT_LENGTH, COOKIE, TE, UPGRADE};
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
+use http::{HeaderMap, HeaderName, Method, Uri};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde::de::IgnoredAny;
 
@@ -40,8 +40,7 @@ pub fn encode(id: &str, request: &Request) -> Result<Vec<u8>, Failure> {
     frame.name("path").string(request.uri().path());
     write_params(&mut frame, request.uri())?;
     // The link has no trailers, and an upgrade that is not a stream goes on as a plain request.
-    let names = request.headers().keys().filter(|&name| !matches!(*name, CONNECTION | UPGRADE | TE));
-    write_headers(&mut frame, names, request.headers())?;
+    write_headers(&mut frame, request.headers(), |name| !matches!(*name, CONNECTION | UPGRADE | TE))?;
     if has_body {
         frame.name("rawBody").string(body);
     }
@@ -57,7 +56,7 @@ pub fn encode_subscribe(id: &str, nsid: &str, request: &Request) -> Result<Vec<u
     let mut frame = Writer::new("subscribe", 1024);
     frame.name("subscriptionId").string(id).name("nsid").string(nsid);
     write_params(&mut frame, request.uri())?;
-    write_headers(&mut frame, [AUTHORIZATION, HeaderName::from_static("atproto-proxy")].iter(), request.headers())?;
+    write_headers(&mut frame, request.headers(), |name| name == AUTHORIZATION || name == "atproto-proxy")?;
     Ok(frame.finish())
 }
 
@@ -85,19 +84,19 @@ fn write_params(frame: &mut Writer, uri: &Uri) -> Result<(), Failure> {
 }
 
 /// Hosts take one string per name, so repeats are joined.
-fn write_headers<'a>(
+fn write_headers(
     frame: &mut Writer,
-    names: impl Iterator<Item = &'a HeaderName>,
     headers: &HeaderMap,
+    is_wanted: impl Fn(&HeaderName) -> bool,
 ) -> Result<(), Failure> {
     let text = |bytes| simdutf8::basic::from_utf8(bytes).map_err(|_| unsupported("a header that is not UTF-8"));
     frame.name("headers").raw("{");
-    for name in names {
-        let mut values = headers.get_all(name).into_iter().map(HeaderValue::as_bytes);
-        let Some(first) = values.next() else { continue };
-        let mut joined = std::borrow::Cow::Borrowed(text(first)?);
-        for value in values {
-            joined.to_mut().extend([if name == COOKIE { "; " } else { ", " }, text(value)?]);
+    // A name's values come one after the other.
+    let mut lines = headers.iter().filter(|(name, _)| is_wanted(name)).peekable();
+    while let Some((name, first)) = lines.next() {
+        let mut joined = std::borrow::Cow::Borrowed(text(first.as_bytes())?);
+        while let Some((_, value)) = lines.next_if(|(next, _)| *next == name) {
+            joined.to_mut().extend([if name == COOKIE { "; " } else { ", " }, text(value.as_bytes())?]);
         }
         frame.name(name.as_str()).string(&joined);
     }
@@ -136,6 +135,7 @@ pub fn decode_head(path: &str, frame: &Frame<'_>) -> Result<Request, Failure> {
         target.extend(utf8_percent_encode(value, RESERVED_IN_QUERY));
     }
     let mut request = Request::default();
+    request.headers_mut().reserve(frame.headers.as_ref().map_or(0, |headers| headers.0.len() + 1));
     let target = http::uri::PathAndQuery::from_maybe_shared(Bytes::from(target)).map_err(|_| malformed())?;
     *request.uri_mut() = target.into();
     for (name, values) in frame.headers.iter().flat_map(|headers| &headers.0) {

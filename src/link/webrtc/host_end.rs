@@ -24,6 +24,8 @@ use crate::text::excerpt;
 
 /// For requests that were on their way when the relay was told to send no more.
 const STRAGGLER_WAIT: Duration = Duration::from_millis(500);
+/// A caller's hundred, and those that the relay adds.
+const MAX_HEADERS: usize = 128;
 
 /// A link that waits for the relay's answer.
 pub struct Offer {
@@ -109,7 +111,9 @@ async fn serve_channel(socket: Socket, handler: Arc<impl Handler>, closing: Canc
         Ok::<_, Infallible>(response)
     };
     let service = hyper::service::service_fn(|request| Box::pin(answer(request)));
-    let mut connection = hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(socket), service);
+    let mut connection = hyper::server::conn::http1::Builder::new()
+        .max_headers(MAX_HEADERS)
+        .serve_connection(TokioIo::new(socket), service);
     let mut closing = pin!(closing.cancelled().fuse());
     let served = poll_fn(|cx| {
         if closing.as_mut().poll(cx).is_ready() {

@@ -11,6 +11,7 @@ use super::{Admitted, Query, SeenToken, authenticate, check_link_rate, check_pol
 use crate::exchange::{ErrorName, Failure, Request, headers};
 use crate::identity::{BASE64, Did, DidKey, EXPIRY_LEEWAY, HighS};
 use crate::link::registration::{NONCE_METHOD, Nonce, Registration, SUBSCRIBE_METHOD, decode_nonce};
+use crate::relay::turns::Lane;
 use crate::relay::{State, buffer};
 
 const BAD_NONCE: &str = "unknown or expired nonce";
@@ -50,6 +51,7 @@ impl Applicant {
 
     /// Checks the key proof and the policy, and only then spends the nonce.
     pub async fn admit(self, relay: &State) -> Result<Admitted, Failure> {
+        relay.turns.wait(Lane::Admission).await;
         let (key, nonce) = self.check_proof(relay)?;
         let (did, issuer) = (Did::from(&key), &self.token.issuer);
         // Deployed clients cannot name a repo, but most have theirs issue the token.

@@ -14,6 +14,7 @@ use super::membership::Membership;
 use super::nonce::Nonces;
 use super::rate::AddressRate;
 use super::spent::{SpendError, Spent};
+use super::turns::Lane;
 use super::{Settings, State, domains};
 use crate::events;
 use crate::exchange::{ErrorName, Failure, headers};
@@ -275,6 +276,7 @@ async fn authenticate<'t>(relay: &State, token: &'t str, method: &str) -> Result
             ErrorName::AuthenticationRequired.because(format!("the token's aud must be {expected}, not {given}"))
         );
     }
+    relay.turns.wait(Lane::Admission).await;
     relay.gate.verifier.verify(&token).await?;
     Ok(token)
 }

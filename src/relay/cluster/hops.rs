@@ -54,7 +54,7 @@ async fn carry(
         let socket = cluster.keys.connector.connect(tls_name(id).try_into()?, socket).await?;
         let all = Budget::new(relay.settings.limits.max_total_unread);
         let budgets = Budgets { callbacks: all.clone(), requests: all.clone(), responses: all };
-        Ok::<_, BodyError>(h2::open(Box::new(socket), &budgets).await?)
+        Ok::<_, BodyError>(h2::open(Box::new(socket), &budgets, true).await?)
     };
     let (sender, mut driver) = timeout(CONNECT_DEADLINE, dial).await??;
     let sender = Arc::new(sender);
