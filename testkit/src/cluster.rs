@@ -85,7 +85,7 @@ impl Cluster {
             (Nats::start().await?, watch::Sender::new(false), free_address()?, Vec::new());
         let mut config = format!(
             "global\n nbthread 1\n maxconn 9000\n\
-             defaults\n mode http\n timeout connect 1s\n timeout client 60s\n timeout server 60s\n retries 3\n option redispatch 1\n\
+             defaults\n mode http\n timeout connect 1s\n timeout check 5s\n timeout client 60s\n timeout server 60s\n retries 3\n option redispatch 1\n\
              listen relay\n bind {address}\n balance roundrobin\n option httpchk GET /readyz\n"
         );
         for index in 0..3 {
@@ -110,8 +110,23 @@ impl Cluster {
         let file = nats.folder.path().join("haproxy.cfg");
         std::fs::write(&file, config)?;
         let _balancer = Process::start("haproxy", [Path::new("-db"), Path::new("-f"), &file])?;
-        until("HAProxy", async || http::connect(address).await.is_ok()).await?;
-        Ok(Self { address, nodes, nats, is_cut, keyrelay: keyrelay.into(), _balancer })
+        let cluster = Self { address, nodes, nats, is_cut, keyrelay: keyrelay.into(), _balancer };
+        cluster.until_balanced().await.map(|()| cluster)
+    }
+
+    /// Waits until HAProxy has passed a new request to every node.
+    pub async fn until_balanced(&self) -> Result<()> {
+        for node in &self.nodes {
+            let count = || http::metric(node.admin, r#"keyrelay_requests_total{kind="other",outcome="NotFound"}"#);
+            let before = count().await?;
+            let is_reached = async || {
+                let request = ::http::Request::get("/").header("host", "nobody.localhost").body("".into());
+                http::send(self.address, request?).await?;
+                anyhow::Ok(count().await? > before)
+            };
+            until("HAProxy to use a node", async || is_reached().await.unwrap_or(false)).await?;
+        }
+        Ok(())
     }
 
     /// Stops each node with SIGTERM, and starts it again before the next.

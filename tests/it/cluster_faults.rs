@@ -55,6 +55,8 @@ async fn losing_nats_fails_nothing_and_a_cut_between_nodes_heals() -> Result<()>
     assert_statuses(&fleet.run(RATE, outage).await?, &[]);
     Fleet::start(cluster.address, 3).await?;
 
+    // Only a callback that comes in at another node than its host's crosses the cut.
+    cluster.until_balanced().await?;
     cluster.is_cut.send_replace(true);
     let account = fleet.run(RATE, pause(4000)).await?;
     assert_statuses(&account, &[502, 503]);

@@ -11,7 +11,7 @@ use async_nats::{Client, ConnectOptions};
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use percent_encoding::percent_decode_str;
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
 use super::directory::{self, Directory};
 use super::mirrors::{self, Mirrors};
@@ -105,8 +105,6 @@ pub(super) async fn keep_joined(relay: &Arc<State>, cluster: &Cluster) -> Infall
             let stores = Arc::new(timeout(3 * DEADLINE, Stores::open(relay)).await??);
             // All that still stands is reported afresh.
             while reports.try_recv().is_ok() {}
-            // A watch that has come to this entry has caught up.
-            write(&stores.lasting, "version".into(), Some(FORMAT_VERSION.into())).await?;
             tokio::select! {
                 failed = follow(relay, cluster, &stores, &mut directory) => failed,
                 failed = announce(relay, cluster, &stores) => failed,
@@ -164,11 +162,13 @@ async fn follow(
             lasting,
             stores.directory.watch_with_history(">").await?,
             stores.client.subscribe(stores.events.clone()).await?,
+            // Written while the watch is open, so it must come; and a watch that has come to it has caught up.
+            stores.lasting.put("version", FORMAT_VERSION.into()).await?,
         ))
     };
-    let (mut lasting, mut entries, mut events) = timeout(DEADLINE, open).await??;
+    let (mut lasting, mut entries, mut events, newest) = timeout(DEADLINE, open).await??;
     let (mut mirrors, mut is_current, mut heard) = (Mirrors::start(relay), [false; 2], Instant::now());
-    let mut own_beats = 0;
+    let (mut own_beats, mut lasting_heard) = (0, Instant::now());
     directory.excuse_silence();
     loop {
         tokio::select! {
@@ -189,8 +189,9 @@ async fn follow(
             entry = lasting.try_next() => {
                 let entry = entry?.ok_or("the watch ended")?;
                 adopt(relay, cluster, &entry)?;
-                is_current[1] |= entry.seen_current || entry.key == "version";
+                (lasting_heard, is_current[1]) = (Instant::now(), entry.revision >= newest);
             }
+            () = sleep_until(lasting_heard + DEADLINE), if !is_current[1] => return Err("a watch has stalled".into()),
             message = events.next() => {
                 mirrors.apply(relay, &message.ok_or("the subscription ended")?.payload);
             }
