@@ -3,12 +3,14 @@
 //! A caller that asks for [`HALF_CLOSE`] and its host each end their direction with an empty message. Any relay
 //! passes one on, and a host that does not know it writes nothing.
 
+use std::future::poll_fn;
 use std::io;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use futures_util::{SinkExt, StreamExt};
 use http::StatusCode;
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio_util::sync::CancellationToken;
 use tokio_websockets::{ClientBuilder, Limits, Message, WebSocketStream};
@@ -23,6 +25,8 @@ pub(crate) const HALF_CLOSE: &str = "halfClose=true";
 /// The most that deployed hosts send at once.
 const CHUNK_LEN: usize = 64 * 1024;
 const MAX_MESSAGE_LEN: usize = 4 << 20;
+/// Each ping queues a pong, so a peer that does not read is not read either after this many.
+const MAX_UNSENT_PONGS: usize = 256;
 /// Longer than a relay waits for a host to return and then to answer.
 const OPEN_DEADLINE: Duration = Duration::from_secs(45);
 /// TCP does not say whether a target that has stopped sending still reads, so input is forwarded until it pauses.
@@ -93,12 +97,14 @@ pub(crate) enum Ending {
 }
 
 pub(crate) async fn carry(
-    mut socket: WebSocketStream<Socket>,
+    socket: WebSocketStream<Socket>,
     mut input: impl AsyncRead + Unpin,
     output: impl AsyncWrite + Unpin,
     ending: Ending,
 ) -> Result<(), TunnelError> {
-    let (mut sink, mut messages) = (&mut socket).split();
+    let socket = Mutex::new(socket);
+    let flush = || poll_fn(|cx| socket.lock().poll_flush_unpin(cx));
+    let write = |bytes: Bytes| socket.lock().start_send_unpin(Message::binary(bytes));
     let peer_ended = CancellationToken::new();
     let send = async {
         let mut chunk = BytesMut::new();
@@ -113,17 +119,24 @@ pub(crate) async fn carry(
                 read = limited.read_buf(&mut chunk) => if read? == 0 { break },
                 () = gone_quiet, if ending == Ending::HalfCloseUntilQuiet => break,
             }
-            sink.send(Message::binary(chunk.split())).await?;
+            write(chunk.split().freeze())?;
+            flush().await?;
         }
         if ending != Ending::Close {
-            sink.send(Message::binary(Bytes::new())).await?;
+            write(Bytes::new())?;
+            flush().await?;
             peer_ended.cancelled().await;
         }
         Ok(())
     };
     let receive = async {
-        let mut output = Some(output);
-        while let Some(message) = messages.next().await.transpose()? {
+        let (mut output, mut pings) = (Some(output), 0);
+        while let Some(message) = poll_fn(|cx| socket.lock().poll_next_unpin(cx)).await.transpose()? {
+            pings += usize::from(message.is_ping());
+            if pings == MAX_UNSENT_PONGS {
+                flush().await?;
+                pings = 0;
+            }
             let close = message.as_close().map(|(code, reason)| (u16::from(code), reason));
             let is_data = message.is_binary() || message.is_text();
             let is_end = is_data && message.as_payload().is_empty() && ending != Ending::Close;
@@ -149,10 +162,25 @@ pub(crate) async fn carry(
         outcome = receive => outcome,
         outcome = send => outcome,
     };
-    drop((sink, messages));
+    let mut socket = socket.into_inner();
     match &outcome {
         Ok(()) => websocket::close(&mut socket, 1000, "", websocket::PATIENT_CLOSE).await,
         Err(error) => websocket::close(&mut socket, 1011, &error.to_string(), websocket::BRIEF_CLOSE).await,
     }
     outcome
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_peer_that_pings_and_never_reads_is_made_to_wait() {
+        let ((near, far), (input, _open)) = (tokio::io::duplex(1024), tokio::io::duplex(1));
+        let host = tokio_websockets::ServerBuilder::new().serve(Box::new(near) as Socket);
+        tokio::spawn(carry(host, input, tokio::io::sink(), Ending::Close));
+        let mut caller = ClientBuilder::new().take_over(far);
+        let mut pings = futures_util::stream::repeat(Message::ping(vec![0; 125])).take(4 * MAX_UNSENT_PONGS).map(Ok);
+        assert!(tokio::time::timeout(Duration::from_secs(1), caller.send_all(&mut pings)).await.is_err());
+    }
 }
