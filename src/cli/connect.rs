@@ -1,5 +1,6 @@
 //! `keyrelay connect`
 
+use std::io::IsTerminal;
 use std::os::fd::AsFd;
 
 use anyhow::{Context, Result, bail};
@@ -26,7 +27,8 @@ pub async fn run(args: Args) -> Result<()> {
         _ => bail!("name the host by its did:key or its URL"),
     };
     let tunnel = Tunnel::open(&url, &args.client.roots()?).await?;
-    Ok(tunnel.join(tokio::io::stdin(), take_stdout()?).await?)
+    let (input, output, is_typed) = (tokio::io::stdin(), take_stdout()?, std::io::stdin().is_terminal());
+    Ok(if is_typed { tunnel.join_terminal(input, output).await } else { tunnel.join(input, output).await }?)
 }
 
 /// Standard output as a file that closes on drop, so that its reader sees the end while input still flows.

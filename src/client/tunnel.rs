@@ -29,7 +29,7 @@ const MAX_MESSAGE_LEN: usize = 4 << 20;
 const MAX_UNSENT_PONGS: usize = 256;
 /// Longer than a relay waits for a host to return and then to answer.
 const OPEN_DEADLINE: Duration = Duration::from_secs(45);
-/// TCP does not say whether a target that has stopped sending still reads, so input is forwarded until it pauses.
+/// TCP does not say whether a target that has stopped sending still reads, so typed input is forwarded until it pauses.
 const QUIET_INPUT_AFTER_END: Duration = Duration::from_secs(2);
 
 /// Why a tunnel could not be opened, or broke.
@@ -78,8 +78,17 @@ impl Tunnel {
         tokio::time::timeout(OPEN_DEADLINE, open).await.map_err(|_| TunnelError::Refused("no answer came".into()))?
     }
 
-    /// Copies `input` to the target and the target's bytes to `output`, which is shut down and dropped at their end.
+    /// Copies all of `input` to the target, and its bytes to `output`, which is shut down and dropped at their end.
     pub async fn join(self, input: impl AsyncRead + Unpin, output: impl AsyncWrite + Unpin) -> Result<(), TunnelError> {
+        carry(self.0, input, output, Ending::HalfClose).await
+    }
+
+    /// Like [`join`](Self::join) for input that never ends by itself: after the target's end, a pause ends it.
+    pub async fn join_terminal(
+        self,
+        input: impl AsyncRead + Unpin,
+        output: impl AsyncWrite + Unpin,
+    ) -> Result<(), TunnelError> {
         carry(self.0, input, output, Ending::HalfCloseUntilQuiet).await
     }
 }

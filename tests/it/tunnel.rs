@@ -43,6 +43,8 @@ async fn each_side_can_finish_first() -> Result<()> {
             let mut connect = keyrelay(&format!("connect {did} --relay {}", relay.url()))?;
             if expected == "first\n" {
                 connect.line(0).await?;
+                // Longer than the pause that ends a terminal's input.
+                tokio::time::sleep(ms(2500)).await;
             }
             connect.child.stdin.take().unwrap().write_all(b"hello")?;
             assert_eq!((connect.exit_code().await?, connect.out().as_str()), (0, expected), "{}", connect.err());
