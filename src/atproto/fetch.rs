@@ -75,6 +75,11 @@ impl Fetcher {
     }
 }
 
+/// A proxy's page is not, whatever its status.
+pub(super) fn is_json(body: &[u8]) -> bool {
+    serde_json::from_slice::<serde::de::IgnoredAny>(body).is_ok()
+}
+
 fn classify(error: &(dyn Error + 'static)) -> FetchError {
     for cause in std::iter::successors(Some(error), |&cause| cause.source()) {
         match cause.downcast_ref() {

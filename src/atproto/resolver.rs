@@ -4,11 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use bytes::Bytes;
+use http::StatusCode;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::Instant;
 use url::Url;
 
+use super::fetch::is_json;
 use super::{DidDocument, FetchError, Fetcher};
 use crate::cache::{Cache, CacheCounts};
 use crate::identity::{Did, is_dns_label};
@@ -244,12 +247,23 @@ impl Shared {
     async fn fetch(&self, did: &Did) -> Result<(DidDocument, usize), FetchError> {
         let url = document_url(did, &self.settings)
             .ok_or_else(|| FetchError::Refused("it is not a well-formed did:plc or did:web".into()))?;
-        let (status, body) = self.source(did).fetcher.get(url, MAX_DOCUMENT_LEN).await?;
+        let reply = self.source(did).fetcher.get(url, MAX_DOCUMENT_LEN).await;
+        let (status, body) = if did.method_and_id().0 == "plc" { from_directory(reply) } else { reply }?;
         if !status.is_success() {
             return Err(FetchError::Refused(format!("its document's server answered {status}")));
         }
         let document = DidDocument::parse(did, &body).map_err(|why| FetchError::Refused(why.into()))?;
         Ok((document, body.len()))
+    }
+}
+
+/// Only the directory's own word may end a DID. Anything else is a fault on the way to it.
+fn from_directory(reply: Result<(StatusCode, Bytes), FetchError>) -> Result<(StatusCode, Bytes), FetchError> {
+    match reply {
+        Ok((StatusCode::NOT_FOUND | StatusCode::GONE, _)) | Err(FetchError::Refused(_)) => reply,
+        Ok((StatusCode::OK, ref body)) if is_json(body) => reply,
+        Ok((status, _)) => Err(FetchError::Unavailable(format!("the directory answered {status} with no document"))),
+        Err(error) => Err(FetchError::Unavailable(error.to_string())),
     }
 }
 
@@ -275,6 +289,18 @@ fn document_url(did: &Did, settings: &DirectorySettings) -> Option<Url> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_the_directorys_own_word_is_final() {
+        let is_outage = |reply| matches!(from_directory(reply), Err(FetchError::Unavailable(_)));
+        let reply = |status, body: &'static str| Ok((StatusCode::from_u16(status).unwrap(), body.into()));
+        assert!(
+            [Err(FetchError::NoSuchName), reply(403, "{}"), reply(302, ""), reply(200, "<html>")]
+                .into_iter()
+                .all(is_outage)
+        );
+        assert!(![reply(200, "{}"), reply(404, ""), reply(410, "{}")].into_iter().any(is_outage));
+    }
 
     #[test]
     fn a_did_can_name_only_a_server_and_never_a_path() {
