@@ -12,6 +12,7 @@ use tokio::sync::Semaphore;
 use url::Url;
 
 use super::address::{AddressError, AddressGuard};
+use crate::exchange::headers::RELAY_ERROR;
 use crate::text::causes;
 use crate::tls::Roots;
 
@@ -64,7 +65,9 @@ impl Fetcher {
             let _turn = self.turns.acquire().await;
             let response = self.client.get(url).send().await.map_err(|error| classify(&error.without_url()))?;
             let status = response.status();
-            if status.is_server_error() || matches!(status.as_u16(), 408 | 429) {
+            // A relay answers 404 for a server behind it that is away.
+            let is_away = response.headers().contains_key(RELAY_ERROR);
+            if is_away || status.is_server_error() || matches!(status.as_u16(), 408 | 429) {
                 return Err(FetchError::Unavailable(format!("the server answered {status}")));
             }
             let body = Limited::new(reqwest::Body::from(response), max_len).collect().await;

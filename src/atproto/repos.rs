@@ -11,6 +11,7 @@ use serde_json::Value;
 use tokio::time::Instant;
 use url::Url;
 
+use super::fetch::is_json;
 use super::{FetchError, Fetcher, Resolved, Resolver};
 use crate::cache::Cache;
 use crate::identity::{AtUri, Did};
@@ -172,7 +173,7 @@ impl Repos {
         let (outcome, at) = match reply.take().filter(is_usable) {
             Some(known) => reply.insert(known),
             None => {
-                let outcome = fetcher.get(url.clone(), MAX_REPLY_LEN).await;
+                let outcome = fetcher.get(url.clone(), MAX_REPLY_LEN).await.and_then(from_pds);
                 replies.insert(url, entry.clone(), key_bytes + outcome.as_ref().map_or(0, |(_, body)| body.len()));
                 reply.insert((outcome, Instant::now()))
             }
@@ -184,5 +185,18 @@ impl Repos {
     fn note_use(&self, fetched_at: Instant) {
         let mut oldest = self.oldest.lock();
         *oldest = fetched_at.min(*oldest);
+    }
+}
+
+/// Only the PDS can say that a record is gone, and a proxy in front of one that is down may answer with any status.
+fn from_pds((status, body): (StatusCode, Bytes)) -> Result<(StatusCode, Bytes), FetchError> {
+    let is_xrpc = match status {
+        StatusCode::OK | StatusCode::NOT_FOUND => is_json(&body),
+        _ => serde_json::from_slice::<Value>(&body).is_ok_and(|reply| reply["error"].is_string()),
+    };
+    if is_xrpc {
+        Ok((status, body))
+    } else {
+        Err(FetchError::Unavailable(format!("the PDS's address answered {status}, but not in XRPC")))
     }
 }

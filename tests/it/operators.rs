@@ -251,6 +251,27 @@ async fn records_that_cannot_be_read_admit_no_one() -> Result<()> {
     Ok(())
 }
 
+#[tokio::test]
+async fn a_proxys_answer_revokes_nothing() -> Result<()> {
+    for (status, body, header, is_outage) in [
+        (404, "404 page not found", "via", true),
+        (403, "{}", "via", true),
+        (200, "<html>", "via", true),
+        (404, r#"{"error":"NotFound"}"#, "x-relay-error", true),
+        (404, r#"{"error":"NotFound"}"#, "via", false),
+        (400, r#"{"error":"RepoTakendown"}"#, "via", false),
+    ] {
+        let answer = move |_| async move {
+            http::Response::builder().status(status).header(header, "a").body(body.into()).unwrap()
+        };
+        let (directory, pds) = (Directory::start().await?, testkit::http::Server::start(answer).await?);
+        directory.publish(SUBJECT, &new_key(), &pds.url());
+        let denial = trust(&directory, |_| {}).standing(&did(SUBJECT), None).await.unwrap_err();
+        assert_eq!(matches!(denial, Denial::Unavailable(_)), is_outage, "{status} {body}: {denial}");
+    }
+    Ok(())
+}
+
 async fn operated_relay(refresh: Duration) -> Result<TestRelay> {
     let relay = TestRelay::with(|it| {
         (it.trust.operator, it.trust.trust_refresh, it.directory.allow_private_addresses) =
