@@ -8,7 +8,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, ConfigBuilder, ConfigSide, RootCertStore, WantsVerifier, WantsVersions};
 
-use crate::atproto::AddressGuard;
+use crate::atproto::{AddressGuard, Names};
 use crate::files::{self, FileError};
 
 /// A machine with no certificate store can still use plain HTTP and a private CA.
@@ -57,7 +57,7 @@ impl Roots {
     pub(crate) fn http_client(&self, guard: AddressGuard) -> reqwest::ClientBuilder {
         reqwest::Client::builder()
             .tls_backend_preconfigured(self.client_config())
-            .dns_resolver(guard)
+            .dns_resolver(Names::new(guard))
             .user_agent(concat!("keyrelay/", env!("CARGO_PKG_VERSION")))
     }
 }

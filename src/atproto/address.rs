@@ -1,9 +1,14 @@
 //! Which addresses an outbound fetch may reach.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
 
 use ipnet::{Ipv4Net, Ipv6Net};
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
+use tokio::sync::Semaphore;
+
+/// Each takes one of Tokio's 512 blocking threads. A relay has two clients for names that peers choose.
+const MAX_LOOKUPS: usize = 128;
 
 const fn v4(a: u8, b: u8, c: u8, prefix: u8) -> Ipv4Net {
     Ipv4Net::new_assert(Ipv4Addr::new(a, b, c, 0), prefix)
@@ -76,28 +81,63 @@ impl AddressGuard {
             _ => Ok(()),
         }
     }
+}
 
-    pub async fn look_up(self, name: &str) -> Result<Vec<SocketAddr>, AddressError> {
+/// Resolves names through a guard. Each has turns of its own, so names that peers choose cannot hold up the operator's.
+#[derive(Debug, Clone)]
+pub(crate) struct Names {
+    guard: AddressGuard,
+    turns: Arc<Semaphore>,
+}
+
+impl Names {
+    pub fn new(guard: AddressGuard) -> Self {
+        Self { guard, turns: Arc::new(Semaphore::new(MAX_LOOKUPS)) }
+    }
+
+    pub async fn look_up(&self, name: &str) -> Result<Vec<SocketAddr>, AddressError> {
         let mut addresses: Vec<SocketAddr> = if is_localhost(name) {
             vec![(Ipv4Addr::LOCALHOST, 0).into(), (Ipv6Addr::LOCALHOST, 0).into()]
         } else {
-            tokio::net::lookup_host((name, 0)).await.map_err(AddressError::NoSuchName)?.collect()
+            self.ask_system(name.to_owned()).await.map_err(AddressError::NoSuchName)?.collect()
         };
-        addresses.retain(|address| self.allow_private || is_public(address.ip()));
+        addresses.retain(|address| self.guard.allow_private || is_public(address.ip()));
         if addresses.is_empty() { Err(AddressError::NotPublic) } else { Ok(addresses) }
+    }
+
+    async fn ask_system(&self, name: String) -> std::io::Result<std::vec::IntoIter<SocketAddr>> {
+        let turn = self.turns.clone().acquire_owned().await;
+        let lookup = tokio::task::spawn_blocking(move || {
+            // A look-up cannot be stopped, so it keeps its turn when its caller gives up.
+            let _turn = turn;
+            (name, 0).to_socket_addrs()
+        });
+        lookup.await?
     }
 }
 
-impl Resolve for AddressGuard {
+impl Resolve for Names {
     fn resolve(&self, name: Name) -> Resolving {
-        let guard = *self;
-        Box::pin(async move { Ok(Box::new(guard.look_up(name.as_str()).await?.into_iter()) as Addrs) })
+        let names = self.clone();
+        Box::pin(async move { Ok(Box::new(names.look_up(name.as_str()).await?.into_iter()) as Addrs) })
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn abandoned_lookups_keep_their_turns() {
+        let runtime = tokio::runtime::Builder::new_current_thread().max_blocking_threads(1).build().unwrap();
+        let (_inside, (_release, held)) = (runtime.enter(), tokio::sync::oneshot::channel::<()>());
+        runtime.spawn_blocking(|| held.blocking_recv());
+        let names = Names::new(AddressGuard { allow_private: true });
+        for _ in 0..2 * MAX_LOOKUPS {
+            assert!(futures_util::FutureExt::now_or_never(names.look_up("127.0.0.1")).is_none());
+        }
+        assert_eq!(names.turns.available_permits(), 0);
+    }
 
     #[test]
     fn only_global_unicast_is_public() {

@@ -6,7 +6,7 @@ mod fetch;
 mod repos;
 mod resolver;
 
-pub(crate) use address::{AddressError, AddressGuard, is_localhost, is_public};
+pub(crate) use address::{AddressError, AddressGuard, Names, is_localhost, is_public};
 pub use document::DidDocument;
 pub use fetch::{FetchError, Fetcher};
 pub use repos::{Record, Repos};

@@ -2,18 +2,20 @@
 
 use std::io;
 use std::str::FromStr;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use tokio::net::TcpStream;
 use tokio_websockets::ServerBuilder;
 
-use crate::atproto::AddressGuard;
+use crate::atproto::{AddressGuard, Names};
 use crate::client::tunnel::{self, Ending};
 use crate::exchange::websocket::{self, Handshake};
 use crate::exchange::{Body, Handler, Request, Response, Socket};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
+
+static NAMES: LazyLock<Names> = LazyLock::new(|| Names::new(AddressGuard { allow_private: true }));
 
 /// A TCP server: a port on this machine, or `name:port`.
 #[derive(Debug, Clone)]
@@ -47,7 +49,7 @@ impl TcpTarget {
 
     pub(super) async fn connect(&self) -> io::Result<TcpStream> {
         let connect = async {
-            let found = AddressGuard { allow_private: true }.look_up(self.bare_name()).await;
+            let found = NAMES.look_up(self.bare_name()).await;
             let mut addresses = found.map_err(io::Error::other)?;
             addresses.iter_mut().for_each(|address| address.set_port(self.port));
             TcpStream::connect(&addresses[..]).await
