@@ -35,10 +35,13 @@ pub fn read_text(path: &Path) -> Result<String, FileError> {
 
 /// At most `max_len` bytes of UTF-8 text, without a byte-order mark.
 pub fn read_text_from(source: impl Read, max_len: u64) -> io::Result<String> {
-    let text = io::read_to_string(source.take(max_len + 1))?;
-    if text.len() as u64 > max_len {
+    let mut bytes = Vec::new();
+    if source.take(max_len + 1).read_to_end(&mut bytes)? as u64 > max_len {
         return Err(io::Error::other(format!("it is over {}", bytesize::ByteSize(max_len))));
     }
+    // UTF-16 without a byte-order mark passes for UTF-8 that is full of zeros.
+    let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));
+    let text = text.ok_or_else(|| io::Error::other("it is UTF-16 or another encoding; save it as UTF-8"))?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
@@ -112,4 +115,14 @@ fn stage(path: &Path, contents: &[u8]) -> io::Result<tempfile::NamedTempFile> {
     file.write_all(contents)?;
     file.as_file().sync_all()?;
     Ok(file)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn utf16_is_named() {
+        for bytes in [&b"\xff\xfea\0"[..], b"a\0"] {
+            assert!(super::read_text_from(bytes, 9).unwrap_err().to_string().contains("UTF-16"));
+        }
+    }
 }

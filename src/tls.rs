@@ -64,10 +64,15 @@ impl Roots {
 
 /// The certificates in a PEM file; at least one.
 pub(crate) fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, TlsError> {
-    match CertificateDer::pem_slice_iter(files::read_text(path)?.as_bytes()).collect::<Result<Vec<_>, _>>() {
+    match CertificateDer::pem_slice_iter(read_pem(path)?.as_bytes()).collect::<Result<Vec<_>, _>>() {
         Ok(certificates) if !certificates.is_empty() => Ok(certificates),
         _ => Err(TlsError::Contents(path.into(), "expected whole PEM blocks that start BEGIN CERTIFICATE".into())),
     }
+}
+
+/// The text of a PEM file. One joined with `cat` may lack a line break, or have a byte-order mark, at each seam.
+pub(crate) fn read_pem(path: &Path) -> Result<String, FileError> {
+    Ok(files::read_text(path)?.replace('\u{feff}', "").replace("----------BEGIN", "-----\n-----BEGIN"))
 }
 
 /// Names the provider, since a program that uses this library may link another one too.
@@ -76,4 +81,17 @@ pub(crate) fn with_provider<Side: ConfigSide>(
 ) -> ConfigBuilder<Side, WantsVerifier> {
     let builder = builder(Arc::new(aws_lc_rs::default_provider()));
     builder.with_safe_default_protocol_versions().expect("aws-lc-rs has TLS 1.2 and 1.3")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_chain_is_whole_however_it_was_joined() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for seam in ["\n", "", "\r\n\u{feff}", "\u{feff}"] {
+            std::fs::write(&file, ["-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----"; 2].join(seam))
+                .unwrap();
+            assert_eq!(super::read_certificates(file.path()).unwrap().len(), 2, "{seam:?}");
+        }
+    }
 }

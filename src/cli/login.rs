@@ -109,7 +109,7 @@ fn read_password(file: Option<&Path>) -> Result<String> {
         }
         None => files::read_text_from(std::io::stdin(), MAX_PASSWORD_LEN).context("cannot read standard input")?,
     };
-    let password = text.trim_end_matches(['\r', '\n']);
+    let password = text.trim();
     ensure!(!password.is_empty(), "the password is empty");
     Ok(password.to_owned())
 }

@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anyhow::{Context, Result, ensure};
+use bytes::BytesMut;
 use futures_util::future::{FusedFuture, OptionFuture};
 use futures_util::{FutureExt, TryStreamExt};
 use keyrelay::events::{EventName, Events, Trouble};
 use keyrelay::identity::Did;
 use serde_json::value::RawValue;
-use tokio_util::codec::{FramedRead, LinesCodec};
+use tokio_util::codec::{Decoder, FramedRead, LinesCodec, LinesCodecError};
 use tracing::{info, warn};
 
 use super::client_args::EventArgs;
@@ -43,7 +44,23 @@ fn guarded(text: &str) -> Result<(EventName, Vec<Did>)> {
 struct Line<'a> {
     event: String,
     #[serde(borrow)]
-    data: Option<&'a RawValue>,
+    data: &'a RawValue,
+}
+
+/// Yields a line that is too long or not UTF-8 as an item, since an error would end the stream.
+struct Lines(LinesCodec);
+
+impl Decoder for Lines {
+    type Item = Result<String, LinesCodecError>;
+    type Error = std::io::Error;
+
+    fn decode(&mut self, input: &mut BytesMut) -> std::io::Result<Option<Self::Item>> {
+        Ok(self.0.decode(input).transpose())
+    }
+
+    fn decode_eof(&mut self, input: &mut BytesMut) -> std::io::Result<Option<Self::Item>> {
+        Ok(self.0.decode_eof(input).transpose())
+    }
 }
 
 pub async fn run(args: Args) -> Result<()> {
@@ -69,10 +86,10 @@ pub async fn run(args: Args) -> Result<()> {
             events.declare(name, guard).await?;
         }
         let (mut lines, mut number) =
-            (FramedRead::new(tokio::io::stdin(), LinesCodec::new_with_max_length(MAX_LINE_LEN)), 0);
+            (FramedRead::new(tokio::io::stdin(), Lines(LinesCodec::new_with_max_length(MAX_LINE_LEN))), 0);
         while let Some(line) = lines.try_next().await.with_context(|| format!("cannot read line {}", number + 1))? {
             number += 1;
-            match publish(&events, &names, line.trim_start_matches('\u{feff}').trim()).await {
+            match publish(&events, &names, line).await {
                 Ok(count) => sent.fetch_add(count, Relaxed),
                 Err(error) => {
                     warn!("line {number} was not published: {error:#}");
@@ -103,13 +120,19 @@ pub async fn run(args: Args) -> Result<()> {
 }
 
 /// Returns how many events the line held.
-async fn publish(events: &Events, declared: &std::collections::HashSet<EventName>, line: &str) -> Result<usize> {
+async fn publish(
+    events: &Events,
+    declared: &std::collections::HashSet<EventName>,
+    line: Result<String, LinesCodecError>,
+) -> Result<usize> {
+    let line = line?;
+    let line = line.trim_start_matches('\u{feff}').trim();
     if line.is_empty() {
         return Ok(0);
     }
     let line: Line<'_> = serde_json::from_str(line).context("it is not JSON with an event and its data")?;
     let event = line.event.parse()?;
     ensure!(declared.contains(&event), "{} is not declared with --public or --guarded", line.event);
-    events.publish(&event, line.data.unwrap_or(RawValue::NULL)).await?;
+    events.publish(&event, line.data).await?;
     Ok(1)
 }

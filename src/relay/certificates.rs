@@ -14,9 +14,8 @@ use rustls::server::ParsedCertificate;
 use rustls::sign::CertifiedKey;
 
 use super::faults::FaultLog;
-use crate::files;
 use crate::text::causes;
-use crate::tls::{TlsError, read_certificates};
+use crate::tls::{TlsError, read_certificates, read_pem};
 
 /// Reading the files again sees every way of replacing them, swapped symbolic links included.
 const RELOAD_EVERY: Duration = Duration::from_secs(1);
@@ -65,7 +64,7 @@ impl Certificates {
 
 fn read_pair(chain_file: &Path, key_file: &Path) -> Result<Arc<CertifiedKey>, TlsError> {
     let chain = read_certificates(chain_file)?;
-    let key = PrivateKeyDer::from_pem_slice(files::read_text(key_file)?.as_bytes())
+    let key = PrivateKeyDer::from_pem_slice(read_pem(key_file)?.as_bytes())
         .map_err(|_| TlsError::Contents(key_file.into(), "expected an unencrypted PEM private key".into()))?;
     let pair = CertifiedKey::from_der(chain, key, &aws_lc_rs::default_provider()).map_err(|error| match error {
         rustls::Error::InconsistentKeys(_) => TlsError::Contents(

@@ -57,6 +57,8 @@ async fn publish_and_watch_carry_lines_and_name_the_bad_ones() -> Result<()> {
         "\u{feff}{\"event\":\"load\",\"data\":{\"vm\":\"a\",\"n\":1}}",
         "",
         "oops",
+        r#"{"event":"load","date":{"vm":"a"}}"#,
+        &"x".repeat(17 << 20),
         &json!({"event": "load", "data": "x".repeat(300_000)}).to_string(),
         r#"{"event":"load","data":{"vm":"b"}}"#,
         r#"{"event":"log","data":"private"}"#,
@@ -64,10 +66,12 @@ async fn publish_and_watch_carry_lines_and_name_the_bad_ones() -> Result<()> {
     ];
     let args = format!("publish --relay {url} --key {} --public load --guarded log={ACCOUNT}", key_file.display());
     let mut publish = keyrelay(&args)?;
-    publish.child.stdin.take().unwrap().write_all(lines.join("\r\n").as_bytes())?;
-    assert!(publish.exit_code().await? == 1 && publish.err().contains("line 3 was not published"), "{}", publish.err());
-
-    assert!(publish.err().contains("over the relay's limit"));
+    let (mut input, bytes) = (publish.child.stdin.take().unwrap(), [b"\xff\n", lines.join("\r\n").as_bytes()].concat());
+    soon(tokio::task::spawn_blocking(move || input.write_all(&bytes))).await???;
+    assert!(publish.exit_code().await? == 1 && publish.err().contains("line 4 was not published"), "{}", publish.err());
+    for cause in ["UTF", "missing field `data`", "line 6 was not published", "over the relay's limit"] {
+        assert!(publish.err().contains(cause), "{}", publish.err());
+    }
 
     let first: Value = serde_json::from_str(&watch.line(0).await?)?;
     assert_eq!(first, json!({"publisher": did, "event": "load", "data": {"vm": "a", "n": 1}, "tag": 7}));

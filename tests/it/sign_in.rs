@@ -73,7 +73,7 @@ async fn a_password_is_used_once_and_never_shown_or_kept() -> Result<()> {
     assert!(refused.contains("401 Unauthorized: BadPassword") && !refused.contains("a-wrong-one"), "{refused}");
     assert!(type_password(&pds.flags(), "", 1).await?.err().contains("the password is empty"));
 
-    let login = type_password(&format!("--pds {}", pds.server.url()), PASSWORD, 0).await?;
+    let login = type_password(&format!("--pds {}", pds.server.url()), &format!("\r\n{PASSWORD} \r\n "), 0).await?;
     let file = login.path(".local/state/keyrelay/account.json");
     assert_eq!((login.out().trim(), fs::metadata(&file)?.permissions().mode() & 0o777), (ACCOUNT, 0o600));
     assert!(!fs::read_to_string(&file)?.contains(PASSWORD));
