@@ -4,11 +4,15 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
+use clap::error::{ContextKind, ContextValue};
 use clap::{Arg, ArgAction, Command};
 use toml::{Spanned, Value};
 
 const SERVE: &str = "serve";
 const CONFIG: &str = "config";
+/// Its URLs may hold a password, so its value is never shown.
+const CLUSTER: &str = "cluster";
+const ADMISSION_LISTS: [&str; 2] = ["allowed_dids", "operator"];
 
 pub fn with_sources(command: Command) -> Result<Command> {
     let command = command.mut_subcommand(SERVE, |serve| serve.mut_args(with_variable));
@@ -18,12 +22,31 @@ pub fn with_sources(command: Command) -> Result<Command> {
     check_variables(serve)?;
     let Some(path) = early.get_one::<PathBuf>(CONFIG) else { return Ok(command) };
     let defaults = read_file(path, serve)?;
+    let has_entries = |id: &str| early.contains_id(id) || defaults.get(id).is_some_and(|values| !values.is_empty());
+    if ADMISSION_LISTS.iter().any(|id| defaults.contains_key(*id)) && !ADMISSION_LISTS.into_iter().any(has_entries) {
+        bail!(
+            "{}: an empty allowed-dids or operator list would admit every key; name a DID, or remove the line if you mean that",
+            path.display()
+        );
+    }
     Ok(command.mut_subcommand(SERVE, |serve| {
         serve.mut_args(|arg| match defaults.get(arg.get_id().as_str()) {
             Some(values) => arg.default_values(values),
             None => arg,
         })
     }))
+}
+
+/// A mistake in the flags, without any secret that it would repeat.
+pub fn masked(mut error: clap::Error) -> clap::Error {
+    if error.get(ContextKind::InvalidArg).is_some_and(|arg| arg.to_string().starts_with(&format!("--{CLUSTER} "))) {
+        error.insert(ContextKind::InvalidValue, ContextValue::String("…".into()));
+    }
+    error
+}
+
+fn shown(arg: &Arg, value: &str) -> String {
+    if arg.get_id() == CLUSTER { "\"…\"".into() } else { format!("{value:?}") }
 }
 
 fn with_variable(arg: Arg) -> Arg {
@@ -49,7 +72,8 @@ fn with_variable(arg: Arg) -> Arg {
 fn check_variables(serve: &Command) -> Result<()> {
     for arg in serve.get_arguments() {
         if let Some((name, Ok(value))) = arg.get_env().map(|name| (name, std::env::var(name))) {
-            check_value(arg, &value).map_err(|why| anyhow!("the variable {} is {value:?}: {why}", name.display()))?;
+            check_value(arg, &value)
+                .map_err(|why| anyhow!("the variable {} is {}: {why}", name.display(), shown(arg, &value)))?;
         }
     }
     Ok(())
@@ -92,7 +116,7 @@ fn read_entry(serve: &Command, key: &str, value: Value) -> Result<(String, Vec<S
             Value::Array(_) | Value::Table(_) => return Err("it takes one value".to_owned()),
             other => other.to_string(),
         };
-        check_value(arg, &text).map_err(|why| format!("{text:?} will not do: {why}"))?;
+        check_value(arg, &text).map_err(|why| format!("{} will not do: {why}", shown(arg, &text)))?;
         Ok(text)
     };
     Ok((arg.get_id().to_string(), items.into_iter().map(as_text).collect::<Result<_, _>>()?))

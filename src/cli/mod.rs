@@ -82,7 +82,8 @@ pub fn main() -> ExitCode {
 
 fn run() -> Result<ExitCode> {
     let command = config::with_sources(Cli::command())?;
-    match Cli::from_arg_matches(&command.get_matches())?.command {
+    let matches = command.try_get_matches().unwrap_or_else(|error| config::masked(error).exit());
+    match Cli::from_arg_matches(&matches)?.command {
         Command::Serve(args) => serve::run(*args)?,
         Command::Listen(args) => process::run_client(listen::run(args))?,
         Command::Expose(args) => process::run_client(expose::run(args))?,

@@ -117,6 +117,30 @@ async fn every_mistake_in_a_setting_is_named_with_its_place() -> Result<()> {
 }
 
 #[tokio::test]
+async fn an_empty_list_does_not_open_the_relay() -> Result<()> {
+    let file = tempfile::NamedTempFile::new()?;
+    let serve = format!("{SERVE} --config {}", file.path().display());
+    for text in ["operator = []", "allowed-dids = []"] {
+        fs::write(&file, text)?;
+        assert!(finished(&serve, 1).await?.err().contains("would admit every key"));
+    }
+    keyrelay(&format!("{serve} --operator {ACCOUNT}"))?.said("listening on").await.map(drop)
+}
+
+#[tokio::test]
+async fn a_bad_cluster_url_is_not_repeated() -> Result<()> {
+    let (file, url) = (tempfile::NamedTempFile::new()?, "nats://user:hunter2@127.0.0.1:port");
+    fs::write(&file, format!("cluster = '{url}'"))?;
+    let mut by_variable = Process::of(Command::new(KEYRELAY).args(SERVE.split(' ')).env("KEYRELAY_CLUSTER", url))?;
+    by_variable.exit_code().await?;
+    let by_file = finished(&format!("{SERVE} --config {}", file.path().display()), 1).await?;
+    for serve in [by_variable, by_file, finished(&format!("{SERVE} --cluster {url}"), 2).await?] {
+        assert!(serve.err().contains("invalid port") && !serve.err().contains("hunter2"), "{}", serve.err());
+    }
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_repeated_fault_is_one_json_line_with_no_token_or_query() -> Result<()> {
     let mut serve = keyrelay(&format!("{SERVE} --log-format json"))?;
     let (address, key) = (serve.said("listening on").await?.parse()?, new_key());
