@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
+use futures_util::{StreamExt, stream};
 use http::StatusCode;
 use keyrelay::Transport;
 use keyrelay::exchange::respond;
@@ -10,10 +11,12 @@ use keyrelay::host::Host;
 use keyrelay::identity::SecretKey;
 use testkit::listener::{Listener, post_offer, receive};
 use tokio::net::UdpSocket;
+use tokio_util::sync::CancellationToken;
 
 use crate::h2_link::{level, metered};
 use crate::lifecycle::pass;
 use crate::support::*;
+use crate::transparency::frames;
 
 const HOSTS: &str = r#"keyrelay_hosts{transport="webrtc"}"#;
 const OK: &str = "HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok";
@@ -94,6 +97,27 @@ async fn a_stalled_download_is_reset_alone() -> Result<()> {
     assert_eq!(call.reply().await?.body(), "ok");
     assert!(testkit::http::read(download.join().await??).await.is_err(), "it looked complete");
     relay.until_metric("keyrelay_queued_bytes", 0.0).await
+}
+
+#[tokio::test]
+async fn uploads_to_a_stalled_host_are_held_to_its_queue() -> Result<()> {
+    let (relay, start) = (TestRelay::with(|it| it.limits.max_host_queue = 1 << 20).await?, CancellationToken::new());
+    let ((key, mut listener, _), mut uploads) = (listening(&relay).await?, Vec::new());
+    for _ in 0..12 {
+        let zeros = |()| stream::repeat_with(|| Ok(http_body::Frame::data(vec![0; 1 << 16].into()))).take(256);
+        let body = frames(stream::once(start.clone().cancelled_owned()).flat_map(zeros));
+        uploads.push((relay.send(post(&key, body)), listener.accept().await?));
+    }
+    start.cancel();
+    let (queued, mut last) = (|| relay.metric("keyrelay_queued_bytes"), 0.0);
+    until("the uploads to stall", async || {
+        tokio::time::sleep(ms(400)).await;
+        let now = queued().await;
+        std::mem::replace(&mut last, now) == now && now >= f64::from(1 << 20)
+    })
+    .await?;
+    assert!(last < f64::from(2 << 20), "{last}");
+    relay.send(post(&key, "one more")).fails(503, "HostBusy").await.map(drop)
 }
 
 #[tokio::test]

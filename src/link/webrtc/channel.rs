@@ -4,6 +4,7 @@
 //! the signals, credit keeps the sender near the reader. Otherwise a reader that falls too far behind is reset alone.
 
 use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -15,12 +16,12 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::Notify;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use webrtc::data_channel::DataChannelEvent;
 
-use super::peer::Channel;
+use super::peer::{Channel, SEND_BUFFER_LEN};
 use crate::exchange::{Budget, Charge, Socket};
 use crate::link::liveness::Meter;
 
@@ -30,12 +31,18 @@ const RESET_ABOVE: usize = 16 << 20;
 const WINDOW: usize = 1 << 20;
 /// A message this small is kept whatever the budget says, so that stalled downloads cannot fail a callback.
 const ALWAYS_FITS: usize = 64 * 1024;
+/// Likewise, a channel may always have this much on its way, so that uploads cannot stop a callback.
+const ALWAYS_SENT: usize = 2 * MAX_MESSAGE_LEN;
+/// The library does not announce acknowledgements.
+const SETTLE_EVERY: Duration = Duration::from_millis(25);
 const CLOSE_DEADLINE: Duration = Duration::from_secs(20);
 
 /// What the channels of one link share.
 pub struct Channels {
     pub has_signals: bool,
     pub unread: Arc<Budget>,
+    /// For what has been written, until the peer acknowledges it.
+    pub unsent: Arc<Budget>,
     pub meter: Arc<Meter>,
     pub ended: CancellationToken,
     /// A channel's task ends once the peer has had all that was written to it.
@@ -48,11 +55,15 @@ struct Shared {
     state: Mutex<State>,
     /// Tells the channel's task of credit to send, or that the stream is finished with.
     needs_task: Notify,
+    needs_settling: Notify,
 }
 
 struct State {
     received: VecDeque<BytesMut>,
     held: Charge,
+    /// At most this much is in the library's send buffer.
+    in_flight: usize,
+    unsent: Charge,
     /// How reading ends, once `received` is empty.
     end: Option<Result<(), &'static str>>,
     credit_owed: usize,
@@ -65,6 +76,11 @@ struct State {
 impl State {
     fn wake(&mut self) {
         [self.reader.take(), self.writer.take()].into_iter().flatten().for_each(Waker::wake);
+    }
+
+    fn set_in_flight(&mut self, bytes: usize) {
+        self.in_flight = bytes.min(SEND_BUFFER_LEN);
+        self.unsent.set(self.in_flight.saturating_sub(ALWAYS_SENT));
     }
 
     fn receive(&mut self, data: BytesMut) {
@@ -93,10 +109,11 @@ impl State {
 }
 
 impl Channels {
-    pub fn new(has_signals: bool, unread: Arc<Budget>, ended: &CancellationToken) -> Arc<Self> {
+    pub fn new(has_signals: bool, unread: Arc<Budget>, unsent: Arc<Budget>, ended: &CancellationToken) -> Arc<Self> {
         Arc::new(Self {
             has_signals,
             unread,
+            unsent,
             meter: Arc::default(),
             ended: ended.clone(),
             tasks: TaskTracker::new(),
@@ -109,6 +126,8 @@ impl Channels {
         let state = State {
             received: VecDeque::new(),
             held: Charge::new(&self.unread),
+            in_flight: 0,
+            unsent: Charge::new(&self.unsent),
             end: None,
             credit_owed: 0,
             credit: if self.has_signals { WINDOW } else { usize::MAX },
@@ -116,13 +135,15 @@ impl Channels {
             reader: None,
             writer: None,
         };
-        let shared = Arc::new(Shared { state: Mutex::new(state), needs_task: Notify::new() });
+        let shared =
+            Arc::new(Shared { state: Mutex::new(state), needs_task: Notify::new(), needs_settling: Notify::new() });
         let (link, task_shared, task_channel) = (self.clone(), shared.clone(), channel.clone());
         self.tasks.spawn(async move {
             link.ended.run_until_cancelled(link.tend(&task_channel, &task_shared)).await;
             let mut state = task_shared.state.lock();
             state.end.get_or_insert(Err("the link ended"));
             state.is_done = true;
+            state.set_in_flight(0);
             state.wake();
         });
         let socket =
@@ -135,6 +156,7 @@ impl Channels {
             biased;
             is_closed = self.drain(channel, shared) => is_closed,
             () = self.give_credit(channel, shared) => false,
+            never = settle(channel, shared) => match never {},
         };
         if !is_closed {
             close(channel).await;
@@ -182,6 +204,21 @@ impl Channels {
                 _ = channel.send_text(&owed.to_string()).await;
             }
         }
+    }
+}
+
+/// Returns to the budget what the peer has acknowledged.
+async fn settle(channel: &Channel, shared: &Shared) -> Infallible {
+    loop {
+        while shared.state.lock().unsent.bytes() == 0 {
+            shared.needs_settling.notified().await;
+        }
+        sleep(SETTLE_EVERY).await;
+        let before = shared.state.lock().in_flight;
+        let acknowledged = before.saturating_sub(channel.outstanding_bytes().await.unwrap_or(0));
+        let state = &mut *shared.state.lock();
+        state.set_in_flight(state.in_flight.saturating_sub(acknowledged));
+        state.writer.take().into_iter().for_each(Waker::wake);
     }
 }
 
@@ -258,12 +295,17 @@ impl AsyncWrite for ChannelSocket {
         let mut state = self.shared.state.lock();
         if state.is_done {
             return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()));
-        } else if state.credit == 0 {
+        } else if state.credit == 0 || (state.unsent.bytes() > 0 && !state.unsent.has_room()) {
             state.writer = Some(cx.waker().clone());
             return Poll::Pending;
         }
         let len = bufs.iter().map(|buf| buf.len()).sum::<usize>().min(MAX_MESSAGE_LEN).min(state.credit);
         state.credit -= len;
+        let in_flight = state.in_flight + len;
+        state.set_in_flight(in_flight);
+        if in_flight > ALWAYS_SENT {
+            self.shared.needs_settling.notify_one();
+        }
         drop(state);
         let mut message = BytesMut::with_capacity(len);
         bufs.iter().for_each(|buf| message.extend_from_slice(&buf[..buf.len().min(len - message.len())]));

@@ -68,7 +68,7 @@ impl HostEnd {
     /// Serves until the link ends, or until `drain` has completed and no request is open.
     pub async fn serve(self, handler: Arc<impl Handler>, drain: impl Future<Output = ()>) -> Ended {
         let Self { mut peer, control } = self;
-        let channels = Channels::new(true, Budget::new(usize::MAX), &peer.ended);
+        let channels = Channels::new(true, Budget::new(usize::MAX), Budget::new(usize::MAX), &peer.ended);
         let (closing, mut connections) = (CancellationToken::new(), JoinSet::new());
         let accept = async {
             while let Some(channel) = peer.opened.recv().await {

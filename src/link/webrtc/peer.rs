@@ -17,7 +17,7 @@ use webrtc::peer_connection::{
 use webrtc::runtime::{Runtime, TokioRuntime};
 
 /// Bytes of one channel that the peer has not acknowledged. The library has no limit of its own.
-const SEND_BUFFER_LEN: usize = 512 * 1024;
+pub const SEND_BUFFER_LEN: usize = 512 * 1024;
 /// Both ends' channels, of which the relay's can be one for each open request.
 const MAX_CHANNELS: u16 = 8192;
 // Together they find a dead peer in 30 s.

@@ -18,7 +18,7 @@ use super::peer::{Channel, Peer, create_channel};
 use super::records::sealed::DialFailure;
 use super::{CONTROL, DRAIN, SIGNALS, sdp};
 use crate::exchange::websocket::BRIEF_CLOSE;
-use crate::exchange::{ErrorName, Http1Client, Request, Response, Socket};
+use crate::exchange::{Charge, ErrorName, Http1Client, Request, Response, Socket};
 use crate::link::{Budgets, Ended, Goodbye, SendError, link_lost, spare_of};
 
 const LABEL: &str = "xrpc";
@@ -76,7 +76,7 @@ impl Dialling {
 /// A link that the relay has dialled has no `control`, and lasts as long as its peer connection.
 fn start(peer: Peer, control: Option<Channel>, has_signals: bool, budgets: &Budgets) -> (Sender, Driver) {
     let label = if control.is_some() { LABEL } else { DIALLED_LABEL };
-    let channels = Channels::new(has_signals, budgets.responses.clone(), &peer.ended);
+    let channels = Channels::new(has_signals, budgets.responses.clone(), budgets.requests.clone(), &peer.ended);
     let (connection, for_client, closing) = (peer.connection.clone(), channels.clone(), peer.ended.child_token());
     let client = Http1Client::new(
         move || open(connection.clone(), label, for_client.clone()).boxed(),
@@ -125,6 +125,9 @@ impl Sender {
         let reuses_channels = self.reuses_channels().await;
         if !self.is_open() {
             return Err(SendError::Unsent(Box::new(request)));
+        }
+        if request.body().as_whole().is_none() && !Charge::new(&self.channels.unsent).has_room() {
+            return Err(ErrorName::HostBusy.because("the queue for this host is full; nothing was sent").into());
         }
         // The client does not give back a request that it could not send.
         let spare = spare_of(&request).map(Box::new);
