@@ -25,8 +25,8 @@ use crate::text::causes;
 /// A write that was given up on may still have landed.
 const SWEEP_EVERY: Duration = Duration::from_secs(300);
 const RETRY_AFTER: Duration = Duration::from_secs(10);
-/// Bluesky's PDS allows an account about 1,250 records an hour, written and deleted. Routes need some of them.
-const ALL_ANSWERS: Quota = Quota::per_hour(NonZeroU32::new(500).expect("it is not zero"));
+/// Bluesky's PDS allows an account 35,000 points a day, and a record takes three to put and delete. Routes need some.
+const ALL_ANSWERS: Quota = Quota::per_hour(NonZeroU32::new(300).expect("it is not zero"));
 const ANSWERS_TO_ONE: Quota = Quota::per_hour(NonZeroU32::new(60).expect("it is not zero"));
 const LIMITER_BYTES: usize = 256;
 
@@ -108,5 +108,13 @@ impl Ledger {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_burst_and_a_day_of_answers_fit_the_pds_allowance() {
+        assert!((1 + 24) * 3 * super::ALL_ANSWERS.burst_size().get() < 35_000);
     }
 }
