@@ -259,6 +259,10 @@ impl Settings {
                 "--webrtc-route needs --account, since offers are records in the relay's repo",
             ),
             (has_routes && !has_webrtc, "--webrtc-route needs --webrtc-listen"),
+            (
+                self.webrtc_listen.is_some_and(|address| address.ip() == std::net::Ipv6Addr::UNSPECIFIED),
+                "--webrtc-listen on [::] would shut out IPv4 hosts; give 0.0.0.0, or for IPv6 alone one address of this machine",
+            ),
             (self.webrtc_advertise.is_some() && !has_webrtc, "--webrtc-advertise needs --webrtc-listen"),
         ];
         rules.into_iter().filter_map(|(is_broken, rule)| is_broken.then_some(rule)).collect()

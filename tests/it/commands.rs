@@ -109,6 +109,8 @@ async fn every_mistake_in_a_setting_is_named_with_its_place() -> Result<()> {
     assert_eq!(serve.exit_code().await?, 1);
     assert!(serve.err().contains("KEYRELAY_MAX_HEAD"));
 
+    assert!(finished(&format!("{SERVE} --webrtc-listen [::]:0"), 1).await?.err().contains("shut out IPv4 hosts"));
+
     let taken = std::net::TcpListener::bind("127.0.0.1:0")?;
     let message =
         finished(&format!("serve --listen 127.0.0.1:0 --admin-listen {}", taken.local_addr()?), 1).await?.err();
