@@ -1,6 +1,7 @@
 //! The flags that client commands share.
 
-use std::path::PathBuf;
+use std::fs::{File, TryLockError};
+use std::path::{Path, PathBuf};
 use std::sync::{Once, OnceLock};
 
 use anyhow::{Context, Result};
@@ -164,6 +165,20 @@ fn transport(name: &str) -> Result<Option<Transport>, &'static str> {
     if name == "auto" { Ok(None) } else { name.parse().map(Some).map_err(|_| "write auto, h2, json or webrtc") }
 }
 
+/// Marks a key as hosted for as long as the result lives. A second host is allowed, since that is how one is replaced.
+fn mark_hosted(key: &Path) -> Option<File> {
+    // Opening a pipe again would wait for another writer.
+    let file = key.is_file().then(|| File::open(key))?.ok()?;
+    if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
+        warn!(
+            "another process here hosts the key in {}; on the same relay, this one takes all its requests. To run both, give each its own --key",
+            key.display()
+        );
+    }
+    _ = (file.unlock(), file.try_lock_shared());
+    Some(file)
+}
+
 impl HostArgs {
     /// The host, which prints its URL when it first connects, and then a `hint` about how to name it in a command.
     pub fn host(&self, hint: impl FnOnce(&str) -> String) -> Result<Host> {
@@ -173,6 +188,7 @@ impl HostArgs {
             account.is_none() || self.transport.is_none_or(|it| it == Transport::WebRtc),
             "--announce needs --transport webrtc"
         );
+        let mark = if account.is_none() { mark_hosted(&self.client.key.path()?) } else { None };
         let url_of = |account: &Account| self.client.relay().host_url(&Label::of(account.did().as_str()));
         let hint = hint(&account.as_ref().map_or_else(|| key.did_key().to_string(), url_of));
         let did = account.as_ref().map_or_else(|| key.did_key().to_string(), |account| account.did().to_string());
@@ -189,6 +205,7 @@ impl HostArgs {
         let (url, relay, first, announced) = (host.url(), self.client.relay(), Once::new(), OnceLock::new());
         Ok(host.on_event(move |event| match event {
             Event::Connected { transport, .. } => {
+                let _held = &mark;
                 info!("connected to {relay} on the {transport} link");
                 first.call_once(|| {
                     _ = process::print_line(&url);

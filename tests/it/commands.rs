@@ -53,6 +53,20 @@ async fn three_commands_show_the_whole_product() -> Result<()> {
 }
 
 #[tokio::test]
+async fn a_second_host_on_a_key_says_that_it_takes_over() -> Result<()> {
+    let (relay, folder) = (TestRelay::start().await?, tempfile::tempdir()?);
+    let mut last = None;
+    for _ in 0..3 {
+        let listen =
+            keyrelay(&format!("listen --relay {} --key {}", relay.url(), folder.path().join("key").display()))?;
+        listen.line(0).await?;
+        assert_eq!(listen.err().contains("takes all its requests"), last.is_some(), "{}", listen.err());
+        last = Some(listen);
+    }
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_printed_token_passes_the_gate() -> Result<()> {
     let relay = TestRelay::start().await?;
     let (key, mut host) = relay.deployed_host(&[]).await?;
