@@ -126,8 +126,8 @@ pub async fn answer_ask(peer: Arc<Peer>, request: Request) -> Response {
         let routes = relay.caddy.as_ref()?.routes(&name).await;
         routes.inspect_err(|error| relay.faults.log("CaddyNotRead", &causes(&**error))).ok()
     };
-    let is_served = timeout(DEADLINE, domains::is_served(relay, &name, peer.address));
-    if is_routed.await == Some(true) || is_served.await == Ok(true) {
+    let server = timeout(DEADLINE, domains::server_of(relay, &name, peer.address));
+    if is_routed.await == Some(true) || matches!(server.await, Ok(Some(_))) {
         respond(StatusCode::OK, "")
     } else {
         respond(StatusCode::FORBIDDEN, "no alias\n")

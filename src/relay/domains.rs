@@ -16,6 +16,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout};
 
 use super::rate::AddressRate;
+use super::registry::Session;
 use super::route::Route;
 use super::{Settings, StartError, State};
 use crate::cache::Cache;
@@ -99,10 +100,13 @@ pub(super) async fn host_of(relay: &Arc<State>, name: &str, asker: IpAddr) -> Re
     connected.or(labels.first()).cloned().ok_or_else(super::forward::not_found)
 }
 
-/// Whether `name` may have a certificate: it is a custom domain, and leads to a connected host.
-pub(super) async fn is_served(relay: &Arc<State>, name: &str, asker: IpAddr) -> bool {
-    Route::of(name, &relay.settings) == Route::Domain
-        && host_of(relay, name, asker).await.is_ok_and(|label| is_connected(relay, &label))
+/// The link that `name` leads to, if it is a custom domain. Only such a name may have a certificate.
+pub(super) async fn server_of(relay: &Arc<State>, name: &str, asker: IpAddr) -> Option<Arc<Session>> {
+    if Route::of(name, &relay.settings) != Route::Domain {
+        return None;
+    }
+    let label = host_of(relay, name, asker).await.ok()?;
+    relay.registry.find(label.as_str())?.serving()
 }
 
 fn is_connected(relay: &State, label: &Label) -> bool {

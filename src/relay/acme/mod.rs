@@ -1,15 +1,14 @@
 //! Certificates from an ACME server: got on first use, stored, and renewed while their names are served.
 
 mod order;
+mod quota;
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr};
-use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use parking_lot::Mutex;
 use rustls::crypto::aws_lc_rs;
 use rustls::pki_types::pem::PemObject;
@@ -19,7 +18,9 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use self::order::{Authority, Issued};
+use self::quota::FirstOrders;
 use super::cluster::Shared;
+use super::registry::Session;
 use super::{Settings, StartError, State, domains, stored};
 use crate::exchange::BodyError;
 use crate::identity::unix_time;
@@ -30,8 +31,6 @@ const MAX_NAMES: usize = 10_000;
 const ORDER_DEADLINE: Duration = Duration::from_secs(240);
 const FIRST_PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
-/// Let's Encrypt allows an account 300 orders in three hours, and renewals need some of them.
-const FIRST_ORDERS_PER_HOUR: NonZeroU32 = NonZeroU32::new(50).expect("it is not zero");
 /// For a new custom domain. Its next handshake starts over.
 const MAX_FIRST_ATTEMPTS: u32 = 4;
 const ACCOUNT_FILE: &str = "_account.json";
@@ -41,7 +40,7 @@ pub struct Acme {
     folder: PathBuf,
     /// A name is here while a task keeps its certificate.
     names: Mutex<HashMap<String, watch::Sender<Option<Certificate>>>>,
-    first_orders: DefaultDirectRateLimiter,
+    first_orders: FirstOrders,
 }
 
 #[derive(Clone)]
@@ -84,12 +83,7 @@ impl Acme {
             challenges: Default::default(),
         };
         let names = Mutex::new(load_all(&folder)?);
-        Ok(Some(Self {
-            authority,
-            folder,
-            names,
-            first_orders: RateLimiter::direct(Quota::per_hour(FIRST_ORDERS_PER_HOUR)),
-        }))
+        Ok(Some(Self { authority, folder, names, first_orders: FirstOrders::new() }))
     }
 
     /// Starts to keep the stored certificates, and one for the hostname if it `needs_own`.
@@ -136,17 +130,22 @@ impl Acme {
     /// Waits for an order if there is no certificate yet, and starts one if the name may have one.
     pub(super) async fn certificate(&self, relay: &Arc<State>, name: &str, asker: IpAddr) -> Option<Arc<CertifiedKey>> {
         let is_new = !self.names.lock().contains_key(name);
-        if is_new && !domains::is_served(relay, name, asker).await {
-            return None;
-        }
+        let server = if is_new { Some(domains::server_of(relay, name, asker).await?) } else { None };
         let mut current = {
             let mut names = self.names.lock();
-            if !names.contains_key(name) && names.len() < MAX_NAMES && self.first_orders.check().is_ok() {
+            if !names.contains_key(name)
+                && names.len() < MAX_NAMES
+                && server.is_some_and(|it| self.may_order(name, &it))
+            {
                 spawn_keeper(relay, name, names.entry(name.into()).or_default());
             }
             names.get(name)?.subscribe()
         };
         current.wait_for(Option::is_some).await.ok()?.as_ref().map(|certificate| certificate.pair.clone())
+    }
+
+    fn may_order(&self, name: &str, Session { admitted, .. }: &Session) -> bool {
+        self.first_orders.allows(name, admitted.did().as_str(), admitted.domains.names().iter().any(|it| it == name))
     }
 
     fn file_of(&self, name: &str) -> PathBuf {
@@ -163,10 +162,13 @@ impl Acme {
                 sleep(wait.min(LONGEST_PAUSE)).await;
                 continue;
             }
-            let is_wanted = is_own || domains::is_served(relay, name, Ipv4Addr::UNSPECIFIED.into()).await;
             // The first attempt at a new name was counted when it was asked for.
-            let is_counted = is_own || expiry > 0.0 || failures == 0;
-            if is_wanted && (is_counted || self.first_orders.check().is_ok()) && has_turn(relay, name).await {
+            let is_counted = expiry > 0.0 || failures == 0;
+            let is_wanted = is_own
+                || domains::server_of(relay, name, Ipv4Addr::UNSPECIFIED.into())
+                    .await
+                    .is_some_and(|server| is_counted || self.may_order(name, &server));
+            if is_wanted && has_turn(relay, name).await {
                 let outcome = self.renew(relay, name, &file).await;
                 relay.metrics.count_order(outcome.is_ok());
                 match outcome {
