@@ -70,7 +70,7 @@ impl Charge {
         let own = &*self.budget;
         let is_modest = own.used() <= own.limit / MODEST_FRACTION;
         fits(own, own.limit)
-            && own.parent.as_ref().is_none_or(|all| fits(all, if is_modest { all.limit } else { all.limit / 2 }))
+            && own.levels().skip(1).all(|all| fits(all, if is_modest { all.limit } else { all.limit / 2 }))
     }
 
     /// Records that `bytes` are held now, room or not.

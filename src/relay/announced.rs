@@ -33,7 +33,7 @@ pub async fn accept(peer: &Peer, request: Request) -> Result<Response, Failure> 
     let invalid = |why| ErrorName::InvalidRequest.because(why);
     let references: References = serde_json::from_slice(&buffer::read_unproven(relay, body).await?)
         .map_err(|_| invalid("the body must be JSON with an ingress list of strongRefs"))?;
-    let place = offers.take_place()?;
+    let place = offers.take_place(admitted.address)?;
     let (session, offer) = references.offer(relay.gate.trust.repos(), admitted.did(), ledger.did()).await?;
     buffer::check_declared(&offer.clone().into(), relay.settings.limits.max_registration)?;
     let (answer, pending) = offers.port.answer(check_offer(offer.as_bytes()).map_err(invalid)?).await?;

@@ -30,7 +30,10 @@ pub(super) fn accept(relay: Arc<State>, address: IpAddr, request: &http::HeaderM
 }
 
 async fn serve(relay: Arc<State>, address: IpAddr, socket: Socket) {
-    let budget = relay.event_budget.share(relay.settings.events.max_watcher_backlog);
+    // A quarter is always left to other addresses.
+    let share =
+        relay.admission.event_shares.of(address, &relay.event_budget, relay.settings.limits.max_total_unread / 4 * 3);
+    let budget = share.share(relay.settings.events.max_watcher_backlog);
     let mut wire = Wire::as_server(socket, relay.settings.limits.max_registration, Charge::new(&budget));
     let talk = async {
         let (admitted, may_publish) = Box::pin(read_card(&relay, address, &mut wire)).await?;

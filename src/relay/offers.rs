@@ -1,5 +1,6 @@
 //! WebRTC signalling at the relay's own name: an offer is posted, and its `Location` can be deleted.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,15 +8,15 @@ use foldhash::HashMap;
 use http::StatusCode;
 use http::header::{ACCESS_CONTROL_ALLOW_ORIGIN, ACCESS_CONTROL_EXPOSE_HEADERS, CONTENT_TYPE, LINK, LOCATION};
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::admission::{Admitted, Applicant};
 use super::connected::Connected;
 use super::listener::Peer;
+use super::rate::AddressShares;
 use super::{Settings, StartError, State, buffer, header_rules};
-use crate::exchange::{ErrorName, Failure, Request, Response, headers, respond};
+use crate::exchange::{Budget, Charge, ErrorName, Failure, Request, Response, headers, respond};
 use crate::link::Link;
 use crate::link::webrtc::{self, Pending, Port};
 
@@ -23,7 +24,10 @@ pub const CONNECT_DEADLINE: Duration = Duration::from_secs(30);
 
 pub struct Offers {
     pub port: Port,
-    pending: Arc<Semaphore>,
+    max_pending: usize,
+    /// Counted in offers.
+    pending: Arc<Budget>,
+    shares: AddressShares,
     /// By the id in their `Location`, which only the host knows.
     sessions: Mutex<HashMap<u128, CancellationToken>>,
 }
@@ -34,16 +38,24 @@ impl Offers {
         let cannot_listen =
             |source| StartError::Listen { setting: "webrtc-listen", address: address.to_string(), source };
         let port = Port::bind(address, settings.webrtc_advertise).map_err(cannot_listen)?;
-        let pending = Arc::new(Semaphore::new(settings.limits.max_pending_offers.get().min(Semaphore::MAX_PERMITS)));
-        Ok(Some(Self { port, pending, sessions: Mutex::default() }))
+        let max_pending = settings.limits.max_pending_offers.get();
+        Ok(Some(Self {
+            port,
+            max_pending,
+            pending: Budget::new(max_pending),
+            shares: AddressShares::default(),
+            sessions: Mutex::default(),
+        }))
     }
 
-    /// One of the places for offers that have not connected yet.
-    pub fn take_place(&self) -> Result<OwnedSemaphorePermit, Failure> {
-        self.pending
-            .clone()
-            .try_acquire_owned()
-            .map_err(|_| ErrorName::RateLimited.because("too many WebRTC offers are pending"))
+    /// One of the places for offers that have not connected yet. The second half is kept for addresses that hold few.
+    pub fn take_place(&self, address: IpAddr) -> Result<Charge, Failure> {
+        let mut place = Charge::new(&self.shares.of(address, &self.pending, self.max_pending));
+        if !place.has_room() {
+            return Err(ErrorName::RateLimited.because("too many WebRTC offers are pending"));
+        }
+        place.set(1);
+        Ok(place)
     }
 
     pub fn of(relay: &State) -> Result<&Self, Failure> {
@@ -54,12 +66,12 @@ impl Offers {
 pub async fn accept(peer: &Peer, request: Request) -> Result<Response, Failure> {
     let (relay, offers) = (&peer.relay, Offers::of(&peer.relay)?);
     let (head, body) = request.into_parts();
-    let applicant =
-        Applicant::new(relay, header_rules::caller_address(&head.headers, peer), &head.uri, &head.headers).await?;
+    let address = header_rules::caller_address(&head.headers, peer);
+    let applicant = Applicant::new(relay, address, &head.uri, &head.headers).await?;
     let origin = header_rules::public_origin(&head.headers, peer);
     let offer = buffer::read_unproven(relay, body).await?;
     let offer = webrtc::check_offer(&offer).map_err(|why| ErrorName::InvalidRequest.because(why))?;
-    let place = offers.take_place()?;
+    let place = offers.take_place(address)?;
     let admitted = applicant.admit(relay).await?;
     let (answer, pending) = offers.port.answer(offer).await?;
 

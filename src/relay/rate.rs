@@ -1,12 +1,15 @@
-//! A rate limit per network address.
+//! Limits per network address: a rate, and a share of a budget.
 
+use std::collections::HashMap;
 use std::net::{IpAddr, Ipv6Addr};
 use std::num::NonZeroU32;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
+use parking_lot::Mutex;
 
 use crate::cache::Cache;
+use crate::exchange::Budget;
 
 const CACHE_BYTES: u64 = 16 << 20;
 const ENTRY_BYTES: usize = 256;
@@ -27,11 +30,38 @@ impl AddressRate {
 
     pub fn allows(&self, address: IpAddr) -> bool {
         let Some(quota) = self.quota else { return true };
-        let party = match address {
-            // One machine commonly has a whole /64.
-            IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
-            IpAddr::V4(_) => address,
-        };
-        self.limiters.get_or_insert_with(&party, ENTRY_BYTES, || Arc::new(RateLimiter::direct(quota))).check().is_ok()
+        self.limiters
+            .get_or_insert_with(&party(address), ENTRY_BYTES, || Arc::new(RateLimiter::direct(quota)))
+            .check()
+            .is_ok()
+    }
+}
+
+/// The part of one budget that each address holds.
+#[derive(Default)]
+pub struct AddressShares(Mutex<HashMap<IpAddr, Weak<Budget>>>);
+
+impl AddressShares {
+    /// The address's share of `whole`, which lasts while anything draws on it.
+    pub fn of(&self, address: IpAddr, whole: &Arc<Budget>, limit: usize) -> Arc<Budget> {
+        let mut shares = self.0.lock();
+        if shares.len() == shares.capacity() {
+            shares.retain(|_, share| share.strong_count() > 0);
+            // So that the next sweep is as far off as this one was long.
+            let live = shares.len();
+            shares.reserve(live);
+        }
+        let known = shares.entry(party(address)).or_default();
+        let share = known.upgrade().unwrap_or_else(|| whole.share(limit));
+        *known = Arc::downgrade(&share);
+        share
+    }
+}
+
+fn party(address: IpAddr) -> IpAddr {
+    match address {
+        // One machine commonly has a whole /64.
+        IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
+        IpAddr::V4(_) => address,
     }
 }

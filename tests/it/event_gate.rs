@@ -252,3 +252,13 @@ async fn a_publisher_goes_on_once_the_channel_that_took_over_has_closed() -> Res
     assert_eq!(watcher.next("event").await?["data"], 2);
     Ok(())
 }
+
+#[tokio::test]
+async fn one_address_cannot_take_the_whole_budget() -> Result<()> {
+    let relay = TestRelay::with(|it| it.limits.max_total_unread = 40_000).await?;
+    let (frame, mut channels) = (json!({"type": "declare", "event": "e"}), Vec::new());
+    for _ in 0..30_000 / (1024 + 4 * frame.to_string().len()) {
+        channels.push(stage(&relay).await?);
+    }
+    Channel::open(relay.address, &new_key(), true).await?.ask(frame, "refused").await.map(drop)
+}

@@ -9,6 +9,7 @@ use keyrelay::Transport;
 use keyrelay::exchange::respond;
 use keyrelay::host::Host;
 use keyrelay::identity::SecretKey;
+use testkit::deployed::{link_query, registration};
 use testkit::listener::{Listener, post_offer, receive};
 use tokio::net::UdpSocket;
 use tokio_util::sync::CancellationToken;
@@ -166,6 +167,23 @@ async fn pending_offers_are_capped_expire_and_aim_the_relay_at_nothing() -> Resu
     pass(31).await;
     assert_eq!(post().await?.status(), 201);
     assert!(bystander.try_recv(&mut [0; 1500]).is_err());
+    Ok(())
+}
+
+#[tokio::test]
+async fn one_address_gets_half_of_the_places_for_offers() -> Result<()> {
+    let relay = TestRelay::with(|it| {
+        (it.limits.max_pending_offers, it.trusted_proxies) =
+            (4.try_into().unwrap(), vec!["127.0.0.1/32".parse().unwrap()]);
+    })
+    .await?;
+    let offer = Listener::new().await?.offer.clone();
+    for (address, status) in [("2001:db8::1", 201), ("2001:db8::2", 201), ("2001:db8::3", 429), ("192.0.2.1", 201)] {
+        let key = new_key();
+        let query = link_query(&key, &registration(relay.address, &key).await?, &[]);
+        let request = http::Request::post(format!("/link/webrtc?{query}")).header("x-forwarded-for", address);
+        assert_eq!(relay.send(request.body(offer.clone().into())?).reply().await?.status(), status);
+    }
     Ok(())
 }
 

@@ -12,7 +12,7 @@ use super::claims::Claims;
 use super::cluster::{self, Cluster};
 use super::membership::Membership;
 use super::nonce::Nonces;
-use super::rate::AddressRate;
+use super::rate::{AddressRate, AddressShares};
 use super::spent::{SpendError, Spent};
 use super::{Settings, State, domains};
 use crate::events;
@@ -34,6 +34,7 @@ pub struct Admission {
     // A registration takes one request of each kind.
     nonce_rate: AddressRate,
     link_rate: AddressRate,
+    pub event_shares: AddressShares,
 }
 
 impl Admission {
@@ -47,6 +48,7 @@ impl Admission {
             spent_tokens: Spent::default(),
             nonce_rate: AddressRate::new(rate, burst),
             link_rate: AddressRate::new(rate, burst),
+            event_shares: AddressShares::default(),
         }
     }
 }
