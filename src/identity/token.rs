@@ -93,6 +93,8 @@ pub struct Token<'a> {
     pub audiences: Vec<String>,
     /// The last moment at which it passes, in seconds since 1970, leeway included.
     pub good_until: f64,
+    /// Its `iat`, if it has one.
+    pub issued_at: Option<f64>,
     curve: Curve,
     signed: &'a str,
     signature: Vec<u8>,
@@ -150,7 +152,7 @@ impl<'a> Token<'a> {
         if signature.len() != 64 {
             return Err(Malformed("its signature is not 64 bytes"));
         }
-        Ok(Self { issuer, audiences, good_until, curve, signed, signature })
+        Ok(Self { issuer, audiences, good_until, issued_at: claims.iat, curve, signed, signature })
     }
 
     /// Identifies the token by its header and claims, since a signature has two spellings.

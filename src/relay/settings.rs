@@ -226,7 +226,7 @@ impl Settings {
                 "other nodes cannot dial --cluster-listen's address; give one that they can with --cluster-advertise",
             ),
             (
-                cluster_parts[0] && self.timeouts.nonce_ttl > super::cluster::SPENT_FOR / 2,
+                cluster_parts[0] && self.timeouts.nonce_ttl > Duration::from_mins(30),
                 "in a cluster, --nonce-ttl is at most 30m",
             ),
             (

@@ -311,7 +311,8 @@ async fn a_repos_own_token_admits_one_deployed_host_in_either_spelling() -> Resu
         method: SUBSCRIBE,
         lifetime: ms(60_000),
     };
-    let token = grant.sign(&Market(&relay.directory).account(SUBJECT));
+    let account = Market(&relay.directory).account(SUBJECT);
+    let token = grant.sign(&account);
     let open = async |token: String| {
         let key = new_key();
         DeployedHost::open(
@@ -323,6 +324,15 @@ async fn a_repos_own_token_admits_one_deployed_host_in_either_spelling() -> Resu
     open(token.clone()).await?;
     for again in [token.clone(), token + "=="] {
         assert!(open(again).await.err().unwrap().to_string().contains("has been used"));
+    }
+    let now = keyrelay::identity::unix_time() as u64;
+    let dated = |iat: u64, exp: u64| {
+        let claims = json!({"iss": SUBJECT, "aud": grant.audience, "lxm": SUBSCRIBE, "iat": iat, "exp": exp});
+        account.sign_jwt(&json!({"alg": "ES256K"}), &claims)
+    };
+    open(dated(now, now + 3600)).await?;
+    for (token, reason) in [(dated(now, now + 7200), "within an hour"), (dated(now - 50, now + 60), "try again")] {
+        assert!(open(token).await.err().unwrap().to_string().contains(reason));
     }
     Ok(())
 }

@@ -31,6 +31,8 @@ pub struct Admission {
     allowed: HashSet<Did>,
     nonces: Nonces,
     spent_tokens: Spent,
+    /// In whole seconds of Unix time. Tokens that were spent before then are forgotten.
+    started: f64,
     // A registration takes one request of each kind.
     nonce_rate: AddressRate,
     link_rate: AddressRate,
@@ -46,6 +48,7 @@ impl Admission {
             allowed: settings.allowed_dids.iter().cloned().collect(),
             nonces: Nonces::new(settings.timeouts.nonce_ttl, cluster.map(|cluster| cluster.keys.nonces.clone())),
             spent_tokens: Spent::default(),
+            started: unix_time().floor(),
             nonce_rate: AddressRate::new(rate, burst),
             link_rate: AddressRate::new(rate, burst),
             event_shares: AddressShares::default(),
@@ -221,22 +224,31 @@ async fn check_policy(
 struct SeenToken {
     issuer: Did,
     fingerprint: [u8; 24],
+    issued_at: Option<f64>,
     expiry: u64,
 }
 
 impl From<&Token<'_>> for SeenToken {
     fn from(token: &Token<'_>) -> Self {
-        Self { issuer: token.issuer.clone(), fingerprint: token.fingerprint(), expiry: token.good_until as u64 }
+        Self {
+            issuer: token.issuer.clone(),
+            fingerprint: token.fingerprint(),
+            issued_at: token.issued_at,
+            expiry: token.good_until as u64,
+        }
     }
 }
 
 impl SeenToken {
     async fn spend(&self, relay: &State) -> Result<(), Failure> {
         let spent = match &relay.cluster {
-            Some(_) if self.expiry > unix_time() as u64 + cluster::SPENT_FOR.as_secs() => {
+            _ if self.expiry > unix_time() as u64 + cluster::SPENT_FOR.as_secs() => {
                 return Err(refuse("the repo's token must expire within an hour"));
             }
             Some(cluster) => Box::pin(cluster.spend(&self.fingerprint)).await,
+            None if self.issued_at.is_some_and(|time| time < relay.admission.started) => {
+                return Err(refuse("the repo's token is older than the relay's start; try again with a new one"));
+            }
             None => relay.admission.spent_tokens.spend(self.fingerprint, self.expiry, || unix_time() as u64),
         };
         spent.map_err(|error| not_spent(error, "the repo's token has been used or has expired"))

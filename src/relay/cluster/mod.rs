@@ -31,8 +31,8 @@ use super::{Settings, StartError, State};
 use crate::exchange::{BodyError, ErrorName, Failure};
 use crate::settings::duration_or_zero;
 
-/// How long the cluster remembers what has been spent.
-pub const SPENT_FOR: Duration = Duration::from_secs(3600);
+/// How long the cluster remembers what has been spent: the longest life that a PDS gives a token, and leeway.
+pub const SPENT_FOR: Duration = Duration::from_secs(3600 + 60);
 
 /// How this node joins a cluster.
 #[derive(Debug, Clone, clap::Args)]
