@@ -37,6 +37,9 @@ pub struct CallArgs {
     /// The PLC directory that resolves a did:plc target [default: the public one]
     #[arg(long, value_name = "URL", env = "KEYRELAY_PLC_URL", value_parser = keyrelay::settings::http_url)]
     plc_url: Option<url::Url>,
+    /// Let a target's DID lead to plain HTTP and private addresses, as a --plc-url on this machine does
+    #[arg(long, env = "KEYRELAY_ALLOW_PRIVATE_ADDRESSES", value_parser = clap::builder::BoolishValueParser::new())]
+    allow_private_addresses: bool,
     #[command(flatten)]
     client: ClientArgs,
 }
@@ -46,6 +49,7 @@ impl CallArgs {
         let caller = Caller::new(self.client.relay(), self.client.key.load()?).roots(self.client.roots()?);
         let caller = self.issuer.iter().cloned().fold(caller, Caller::issuer);
         let caller = self.audience.iter().cloned().fold(caller, Caller::audience);
+        let caller = if self.allow_private_addresses { caller.allow_private_addresses() } else { caller };
         Ok(self.plc_url.iter().cloned().fold(caller, Caller::plc_url))
     }
 }

@@ -9,7 +9,7 @@ use http::header::CONTENT_TYPE;
 use url::Url;
 
 use super::RelayUrl;
-use crate::atproto::{DirectorySettings, FetchError, Resolver};
+use crate::atproto::{AddressGuard, DirectorySettings, FetchError, Resolver};
 use crate::cache::Cache;
 use crate::exchange::{Body, BodyError, headers};
 use crate::gate::{Callback, EVENT_SERVICE, MARKET_SERVICE};
@@ -60,6 +60,8 @@ pub struct Destination {
     pub audience: String,
     /// Some receivers know themselves only by the name of their endpoint, not by their DID.
     fallback_audience: Option<String>,
+    /// Whether a stranger's document chose the URL, which must then be public.
+    is_guarded: bool,
 }
 
 /// Why a call got no reply.
@@ -72,6 +74,11 @@ pub enum CallError {
     /// The target's document does not say where to call.
     #[error("the document of {0} has no service #{1} with an http or https endpoint")]
     NoService(Did, String),
+    /// The target's document names an endpoint that may not be reached.
+    #[error(
+        "the document of {0} names an endpoint that is not HTTPS at a public address; to permit it, give --allow-private-addresses"
+    )]
+    NotPublic(Did),
     /// The relay is known only by an address, so its hosts have no names.
     #[error("{0} is not a usable URL; say what the relay is called with --relay-hostname")]
     NoName(String),
@@ -92,14 +99,13 @@ pub struct Caller {
     directory: DirectorySettings,
     roots: Roots,
     resolver: tokio::sync::OnceCell<Resolver>,
-    clients: Cache<url::Origin, reqwest::Client>,
+    clients: Cache<(url::Origin, bool), reqwest::Client>,
 }
 
 impl Caller {
     /// A caller that signs as `key`'s did:key.
     pub fn new(relay: RelayUrl, key: SecretKey) -> Self {
-        // The user chooses whom to call, and may well call a machine nearby.
-        let directory = DirectorySettings { allow_private_addresses: true, ..DirectorySettings::default() };
+        let directory = DirectorySettings::default();
         let (issuer, roots, resolver) = (key.did_key().into(), Roots::default(), Default::default());
         Self { relay, key, issuer, audience: None, directory, roots, resolver, clients: Cache::new(1024, 1) }
     }
@@ -116,10 +122,18 @@ impl Caller {
         Self { audience: Some(audience), ..self }
     }
 
-    /// Resolves did:plc targets at this directory.
+    /// Resolves did:plc targets at this directory. One on this machine allows private addresses.
     #[must_use]
     pub fn plc_url(mut self, url: Url) -> Self {
+        self.directory.allow_private_addresses |= super::is_loopback(&url);
         self.directory.plc_url = url;
+        self
+    }
+
+    /// Lets a target's DID and its document lead to plain HTTP and private addresses.
+    #[must_use]
+    pub fn allow_private_addresses(mut self) -> Self {
+        self.directory.allow_private_addresses = true;
         self
     }
 
@@ -131,11 +145,11 @@ impl Caller {
 
     /// Posts a JSON body and returns the reply, whatever its status.
     pub async fn call(&self, target: &Target, method: &Nsid, body: Bytes) -> Result<http::Response<Bytes>, CallError> {
-        let Destination { url, audience, fallback_audience } = self.locate(target, method).await?;
-        let reply = self.post(&url, self.token(&audience, method, TOKEN_LIFE), body.clone()).await?;
-        match fallback_audience {
+        let to = self.locate(target, method).await?;
+        let reply = self.post(&to, self.token(&to.audience, method, TOKEN_LIFE), body.clone()).await?;
+        match &to.fallback_audience {
             Some(audience) if reply.status() == StatusCode::UNAUTHORIZED => {
-                self.post(&url, self.token(&audience, method, TOKEN_LIFE), body).await
+                self.post(&to, self.token(audience, method, TOKEN_LIFE), body).await
             }
             _ => Ok(reply),
         }
@@ -165,10 +179,12 @@ impl Caller {
         let suffix = format!("/xrpc/{method}");
         let base = url.path().trim_end_matches('/').trim_end_matches(&suffix).trim_end_matches("/xrpc");
         url.set_path(&format!("{base}{suffix}"));
-        Ok(match (&self.audience, service) {
-            (None, Some(audience)) => Destination { url, audience, fallback_audience: Some(by_name) },
-            (chosen, _) => Destination { url, audience: chosen.clone().unwrap_or(by_name), fallback_audience: None },
-        })
+        let is_guarded = service.is_some() && !self.directory.allow_private_addresses;
+        let (audience, fallback_audience) = match (&self.audience, service) {
+            (None, Some(audience)) => (audience, Some(by_name)),
+            (chosen, _) => (chosen.clone().unwrap_or(by_name), None),
+        };
+        Ok(Destination { url, audience, fallback_audience, is_guarded })
     }
 
     async fn endpoint(&self, did: &Did, service: &str) -> Result<Url, CallError> {
@@ -176,15 +192,19 @@ impl Caller {
             self.resolver.get_or_try_init(async || Resolver::new(self.directory.clone(), &self.roots)).await?;
         let resolved = resolver.resolve(did).await.map_err(|why| CallError::Unresolved(did.clone(), why))?;
         let endpoint = resolved.document.service(service).and_then(|url| crate::settings::http_url(url).ok());
-        endpoint.ok_or_else(|| CallError::NoService(did.clone(), service.to_owned()))
+        let endpoint = endpoint.ok_or_else(|| CallError::NoService(did.clone(), service.to_owned()))?;
+        let guard = AddressGuard { allow_private: self.directory.allow_private_addresses };
+        guard.check_url(&endpoint).map_err(|_| CallError::NotPublic(did.clone()))?;
+        Ok(endpoint)
     }
 
-    async fn post(&self, url: &Url, token: String, body: Bytes) -> Result<http::Response<Bytes>, CallError> {
-        let client = match self.clients.get(&url.origin()) {
+    async fn post(&self, to: &Destination, token: String, body: Bytes) -> Result<http::Response<Bytes>, CallError> {
+        let (url, key) = (&to.url, (to.url.origin(), to.is_guarded));
+        let client = match self.clients.get(&key) {
             Some(client) => client,
             None => {
-                let client = super::http_client(url, &self.roots)?;
-                self.clients.get_or_insert_with(&url.origin(), 1, || client)
+                let client = super::guarded_client(url, &self.roots, AddressGuard { allow_private: !to.is_guarded })?;
+                self.clients.get_or_insert_with(&key, 1, || client)
             }
         };
         let request = client.post(url.clone()).bearer_auth(token).header(CONTENT_TYPE, headers::JSON).body(body);

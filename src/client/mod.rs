@@ -28,9 +28,14 @@ const MAX_REPLY_LEN: usize = 64 * 1024;
 
 /// A client for a server that the user has named. It follows no redirect, since its requests carry tokens.
 pub(crate) fn http_client(server: &Url, roots: &Roots) -> reqwest::Result<reqwest::Client> {
-    let client = roots.for_scheme(server.scheme()).http_client(AddressGuard { allow_private: true });
+    guarded_client(server, roots, AddressGuard { allow_private: true })
+}
+
+fn guarded_client(server: &Url, roots: &Roots, guard: AddressGuard) -> reqwest::Result<reqwest::Client> {
+    let client = roots.for_scheme(server.scheme()).http_client(guard);
     let client = client.redirect(reqwest::redirect::Policy::none()).connect_timeout(CONNECT_DEADLINE);
-    if is_loopback(server) { client.no_proxy() } else { client }.build()
+    // A proxy would resolve names out of the guard's sight.
+    if is_loopback(server) || !guard.allow_private { client.no_proxy() } else { client }.build()
 }
 
 pub(crate) fn is_loopback(url: &Url) -> bool {
