@@ -111,15 +111,20 @@ export class ByteQueue {
   #length = 0;
   #arrivals = new EventTarget();
   #closed;
+  #onRead;
 
-  /** @param {AbortSignal} closed */
-  constructor(closed) {
+  /**
+   * @param {AbortSignal} closed
+   * @param {(length: number) => void} [onRead]
+   */
+  constructor(closed, onRead) {
     this.#closed = closed;
+    this.#onRead = onRead;
   }
 
   /**
    * @param {Uint8Array} message
-   * @returns {boolean} False if too much is unread. A data channel cannot be told to pause.
+   * @returns {boolean} False if too much is unread.
    */
   push(message) {
     if (this.#length + message.length > MAX_UNREAD_BYTES) return false;
@@ -142,7 +147,9 @@ export class ByteQueue {
     const [first] = this.#messages;
     if (first.length > max) this.#messages[0] = first.subarray(max);
     else this.#messages.shift();
-    this.#length -= Math.min(first.length, max);
+    const length = Math.min(first.length, max);
+    this.#length -= length;
+    this.#onRead?.(length);
     return first.subarray(0, max);
   }
 

@@ -12,6 +12,8 @@ const DISCONNECTED_MS = 3000;
 const MAX_CHANNELS = 2048;
 const HIGH_WATER_BYTES = 256 * 1024;
 const LOW_WATER_BYTES = 64 * 1024;
+/** What either side may have outstanding on a channel. Its reader returns credit in quarters. */
+const WINDOW_BYTES = 1 << 20;
 const LINGER_MS = 5000;
 
 /**
@@ -37,7 +39,7 @@ export async function openWebrtcLink({ relay, query, answer, deadlineMs, signal 
   const peer = new RTCPeerConnection();
   ended.addEventListener("abort", () => peer.close());
   watchConnection(peer, end);
-  const control = peer.createDataChannel("control");
+  const control = peer.createDataChannel("control", { protocol: "keyrelay-signals" });
   control.onclosing = control.onclose = () => end("the relay closed the WebRTC link");
 
   const timer = setTimeout(end, deadlineMs, "WebRTC did not connect; UDP may be blocked");
@@ -134,14 +136,26 @@ async function serveChannel(channel, host, ended) {
   ended.addEventListener("abort", close, { signal: closed });
   channel.onclosing = channel.onclose = close;
 
-  const input = new ByteQueue(closed);
+  let credit = WINDOW_BYTES;
+  let owed = 0;
+  const input = new ByteQueue(closed, (length) => {
+    owed += length;
+    if (owed < WINDOW_BYTES / 4) return;
+    channel.send(`${owed}`);
+    owed = 0;
+  });
   channel.binaryType = "arraybuffer";
   channel.onmessage = ({ data }) => {
-    if (!(data instanceof ArrayBuffer) || !input.push(new Uint8Array(data))) close();
+    if (data === "") close();
+    else if (typeof data === "string") credit += Number(data) || 0;
+    else if (!input.push(new Uint8Array(data))) close();
   };
   channel.bufferedAmountLowThreshold = LOW_WATER_BYTES;
   /** @param {Uint8Array<ArrayBuffer>} bytes */
   async function write(bytes) {
+    // The relay closes the channel of a caller that has stopped reading.
+    while (credit < bytes.length) await nextEvent(channel, "message", closed);
+    credit -= bytes.length;
     if (channel.bufferedAmount > HIGH_WATER_BYTES) {
       await nextEvent(channel, "bufferedamountlow", closed, STALL_MS);
     }
@@ -151,6 +165,7 @@ async function serveChannel(channel, host, ended) {
 
   try {
     await serveConnection({ input, write, closed }, host);
+    channel.send("");
     // A relay that is still sending a refused body would take a close for a failure, and lose the
     // reply. So it gets the time to close first.
     channel.onmessage = null;

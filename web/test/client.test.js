@@ -3,7 +3,9 @@
 import assert from "node:assert/strict";
 import { randomBytes } from "node:crypto";
 import { once } from "node:events";
+import { buffer } from "node:stream/consumers";
 import { after, before, test } from "node:test";
+import { setTimeout as sleep } from "node:timers/promises";
 
 import { Relay, blankPage, launchBrowser, newProfile, newRelay, until } from "./support.js";
 
@@ -36,6 +38,12 @@ async function startHost(options) {
       signal.onabort = () => seen.events.push("aborted");
       const start = (controller) => controller.enqueue(encode("first"));
       return stream({ start, cancel: () => seen.events.push("cancelled") });
+    },
+    large() {
+      seen.pieces = 0;
+      const pull = (controller) =>
+        seen.pieces++ < 32 ? controller.enqueue(new Uint8Array(1 << 20)) : controller.close();
+      return stream({ pull });
     },
     held: () => new Promise((resolve) => (window.release = () => resolve(new Response("late")))),
   };
@@ -152,6 +160,15 @@ test("webrtc: a reply streams, and stops when its caller leaves", async (t) => {
   assert.equal(`${await once(response, "data")}`, "first");
   response.destroy();
   await page.waitForFunction(() => window.seen.events.toSorted().join() === "aborted,cancelled");
+});
+
+test("webrtc: a large reply waits for its caller", async (t) => {
+  const { page, url } = await newHost(t, { transport: "webrtc" });
+  const [response] = await once(relay.open(`${url}/large`).end(), "response");
+  const pieces = () => page.evaluate(() => window.seen.pieces);
+  await until("the host waits", async () => (await pieces()) === (await sleep(500).then(pieces)));
+  assert.ok((await pieces()) < 16);
+  assert.equal((await buffer(response)).length, 32 << 20);
 });
 
 test("json: a reply that the link would damage is a 502", async (t) => {
