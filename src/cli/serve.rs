@@ -35,6 +35,7 @@ pub struct Args {
 pub fn run(mut args: Args) -> Result<()> {
     let _log = logging::start(args.log_format, args.log_level);
     args.deployed.apply(&mut args.settings);
+    args.settings.state_dir = args.settings.state_dir.take().or_else(|| default_state_dir(&args.settings));
     process::run(args.workers, async {
         let shutdown = process::shutdown_signal()?;
         let socket = args.settings.unix_socket.clone();
@@ -53,6 +54,15 @@ pub fn run(mut args: Args) -> Result<()> {
         relay.run(shutdown.map(|()| tell_systemd(NotifyState::Stopping))).await;
         Ok(())
     })
+}
+
+/// So that a restart does not undo `admin disable`. A cluster keeps that in NATS, and a service may have no home.
+fn default_state_dir(settings: &Settings) -> Option<PathBuf> {
+    let is_needed = settings.admin_token_file.is_some() && settings.cluster.cluster.is_empty();
+    let folder = super::client_args::state_file("relays").filter(|_| is_needed)?.join(&settings.hostname);
+    std::fs::create_dir_all(&folder).ok()?;
+    info!("state is kept in {}", folder.display());
+    Some(folder)
 }
 
 /// Does nothing unless systemd has asked to be told.

@@ -40,7 +40,7 @@ pub struct Settings {
     /// A file that holds the bearer token of the admin API [default: the API is off]
     #[arg(long, value_name = "FILE")]
     pub admin_token_file: Option<PathBuf>,
-    /// A folder for what must survive a restart [default: nothing is stored]
+    /// A folder for what must survive a restart [default: with --admin-token-file, one in your state folder]
     #[arg(long, value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
     /// Serve TLS with this PEM chain, for the hostname and its wildcard; it is reloaded when it changes

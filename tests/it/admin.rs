@@ -147,3 +147,16 @@ async fn disabling_survives_a_restart_and_damaged_state_stops_the_start() -> Res
     }
     Ok(())
 }
+
+#[tokio::test]
+async fn disabling_is_stored_by_default() -> Result<()> {
+    let token = tempfile::NamedTempFile::new()?;
+    std::fs::write(&token, "s3cret")?;
+    let (token, label) = (token.path().display(), new_key().did_key().label());
+    let serve = keyrelay(&format!("{} --admin-token-file {token}", crate::commands::SERVE))?;
+    let url = serve.said("metrics are at").await?.replace("/metrics", "");
+    finished(&format!("admin --url {url} --token-file {token} disable {label}"), 0).await?;
+    let stored = std::fs::read_to_string(serve.path(".local/state/keyrelay/relays/localhost/disabled.json"))?;
+    assert!(stored.contains(label.as_str()));
+    Ok(())
+}
