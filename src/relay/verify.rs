@@ -7,7 +7,7 @@ use http::StatusCode;
 use serde_json::{Value, json};
 
 use super::State;
-use crate::atproto::Repos;
+use crate::atproto::{FetchError, Repos};
 use crate::exchange::{ErrorName, Failure, Response, respond_error, respond_json};
 use crate::identity::attestation::{entries, verify_entry, verify_proof};
 use crate::identity::{AtUri, StrongRef};
@@ -32,19 +32,25 @@ pub async fn answer(relay: &State, address: std::net::IpAddr, query: &str) -> Re
     };
     let entries = entries(&record.value).unwrap_or_default();
     let verdicts = join_all(entries.iter().map(|entry| holds(&repos, &uri, &record.value, entry))).await;
-    let signatures: Vec<_> = entries.iter().zip(verdicts).filter_map(|(entry, holds)| holds.then_some(entry)).collect();
+    let signatures: Vec<_> =
+        entries.iter().zip(&verdicts).filter_map(|(entry, holds)| matches!(holds, Ok(true)).then_some(entry)).collect();
+    if let Some(error) = verdicts.into_iter().find_map(Result::err).filter(|_| signatures.is_empty()) {
+        return Err(ErrorName::IdentityUnavailable.because(format!("a proof cannot be read: {error}")));
+    }
     let output = json!({"uri": uri, "cid": record.cid, "valid": !signatures.is_empty(), "signatures": signatures});
     Ok(respond_json(StatusCode::OK, output.to_string()))
 }
 
-async fn holds(repos: &Repos, uri: &AtUri, record: &Value, entry: &Value) -> bool {
+/// Fails if it cannot tell for now.
+async fn holds(repos: &Repos, uri: &AtUri, record: &Value, entry: &Value) -> Result<bool, FetchError> {
     match StrongRef::of(entry).filter(|_| entry.get("key").is_none()) {
-        Some(proof) => {
-            let proof = repos.get_version(&proof.uri, Some(&proof.cid)).await.ok().flatten();
-            proof.is_some_and(|proof| verify_proof(&proof.value, record, uri.repo()).is_ok())
-        }
+        Some(proof) => match repos.get_version(&proof.uri, Some(&proof.cid)).await {
+            Err(FetchError::Refused(_)) => Ok(false),
+            proof => Ok(proof?.is_some_and(|proof| verify_proof(&proof.value, record, uri.repo()).is_ok())),
+        },
         None => {
-            entry["cid"].as_str().is_some_and(|cid| !cid.is_empty()) && verify_entry(record, uri.repo(), entry).is_ok()
+            Ok(entry["cid"].as_str().is_some_and(|cid| !cid.is_empty())
+                && verify_entry(record, uri.repo(), entry).is_ok())
         }
     }
 }

@@ -88,6 +88,11 @@ async fn the_relay_says_which_attestations_of_a_record_hold() -> Result<()> {
         let reply = ask(query).reply().await?;
         assert_eq!((reply.status().as_u16(), &json_of(&reply)["error"]), (400, &json!(error)));
     }
+    relay.directory.publish("did:plc:away", &author, "http://127.0.0.1:1");
+    let away = json!({"uri": "at://did:plc:away/network.attested.proof/1", "cid": holding[1]["cid"]});
+    relay.directory.put(ACCOUNT, COLLECTION, "12", json!({"signatures": [away]}));
+    ask(&format!("{query}2")).fails(503, "IdentityUnavailable").await?;
+
     until("the rate limit", async || {
         let replies = futures_util::future::try_join_all((0..60).map(|_| ask("").reply())).await.unwrap();
         replies.iter().any(|reply| reply.status() == 429)
