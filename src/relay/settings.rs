@@ -40,7 +40,7 @@ pub struct Settings {
     /// A file that holds the bearer token of the admin API [default: the API is off]
     #[arg(long, value_name = "FILE")]
     pub admin_token_file: Option<PathBuf>,
-    /// A folder for what must survive a restart [default: nothing is stored]
+    /// A folder for what must survive a restart [default: with --admin-token-file, one in your state folder]
     #[arg(long, value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
     /// Serve TLS with this PEM chain, for the hostname and its wildcard; it is reloaded when it changes
@@ -226,7 +226,7 @@ impl Settings {
                 "other nodes cannot dial --cluster-listen's address; give one that they can with --cluster-advertise",
             ),
             (
-                cluster_parts[0] && self.timeouts.nonce_ttl > super::cluster::SPENT_FOR / 2,
+                cluster_parts[0] && self.timeouts.nonce_ttl > Duration::from_mins(30),
                 "in a cluster, --nonce-ttl is at most 30m",
             ),
             (
@@ -259,6 +259,10 @@ impl Settings {
                 "--webrtc-route needs --account, since offers are records in the relay's repo",
             ),
             (has_routes && !has_webrtc, "--webrtc-route needs --webrtc-listen"),
+            (
+                self.webrtc_listen.is_some_and(|address| address.ip() == std::net::Ipv6Addr::UNSPECIFIED),
+                "--webrtc-listen on [::] would shut out IPv4 hosts; give 0.0.0.0, or for IPv6 alone one address of this machine",
+            ),
             (self.webrtc_advertise.is_some() && !has_webrtc, "--webrtc-advertise needs --webrtc-listen"),
         ];
         rules.into_iter().filter_map(|(is_broken, rule)| is_broken.then_some(rule)).collect()

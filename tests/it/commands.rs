@@ -53,12 +53,43 @@ async fn three_commands_show_the_whole_product() -> Result<()> {
 }
 
 #[tokio::test]
+async fn a_second_host_on_a_key_says_that_it_takes_over() -> Result<()> {
+    let (relay, folder) = (TestRelay::start().await?, tempfile::tempdir()?);
+    let mut last = None;
+    for _ in 0..3 {
+        let listen =
+            keyrelay(&format!("listen --relay {} --key {}", relay.url(), folder.path().join("key").display()))?;
+        listen.line(0).await?;
+        assert_eq!(listen.err().contains("takes all its requests"), last.is_some(), "{}", listen.err());
+        last = Some(listen);
+    }
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_printed_token_passes_the_gate() -> Result<()> {
     let relay = TestRelay::start().await?;
     let (key, mut host) = relay.deployed_host(&[]).await?;
     let token = finished(&format!("token {} submitBid", key.did_key()), 0).await?.out();
     let _call = relay.send(bid_with(&key, token.trim()));
     assert!(host.next("request").await?["headers"]["x-relay-caller"].is_string());
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_did_leads_a_call_to_a_private_address_only_when_allowed() -> Result<()> {
+    let directory = testkit::directory::Directory::start().await?;
+    let port = directory.server.address.port();
+    let (web, by_name) = (format!("did:web:localhost%3A{port}"), format!("https://localhost:{port}"));
+    // This address reaches the directory, but is not one of loopback's.
+    let call = |did: &str| format!("call {did}#pdr_temp_market submitBid --plc-url http://0.0.0.0:{port}");
+    for (did, endpoint) in [(ACCOUNT, &by_name), (ACCOUNT, &directory.server.url()), (&web, &directory.server.url())] {
+        directory.publish(did, &new_key(), endpoint);
+        let message = finished(&call(did), 1).await?.err();
+        assert!(message.contains("public"), "{message}");
+    }
+    let allowed = finished(&format!("{} --allow-private-addresses", call(&web)), 1).await?.err();
+    assert!(allowed.contains("the host answered"), "{allowed}");
     Ok(())
 }
 
@@ -109,10 +140,36 @@ async fn every_mistake_in_a_setting_is_named_with_its_place() -> Result<()> {
     assert_eq!(serve.exit_code().await?, 1);
     assert!(serve.err().contains("KEYRELAY_MAX_HEAD"));
 
+    assert!(finished(&format!("{SERVE} --webrtc-listen [::]:0"), 1).await?.err().contains("shut out IPv4 hosts"));
+
     let taken = std::net::TcpListener::bind("127.0.0.1:0")?;
     let message =
         finished(&format!("serve --listen 127.0.0.1:0 --admin-listen {}", taken.local_addr()?), 1).await?.err();
     assert!(message.contains("choose another --admin-listen"), "{message}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_empty_list_does_not_open_the_relay() -> Result<()> {
+    let file = tempfile::NamedTempFile::new()?;
+    let serve = format!("{SERVE} --config {}", file.path().display());
+    for text in ["operator = []", "allowed-dids = []"] {
+        fs::write(&file, text)?;
+        assert!(finished(&serve, 1).await?.err().contains("would admit every key"));
+    }
+    keyrelay(&format!("{serve} --operator {ACCOUNT}"))?.said("listening on").await.map(drop)
+}
+
+#[tokio::test]
+async fn a_bad_cluster_url_is_not_repeated() -> Result<()> {
+    let (file, url) = (tempfile::NamedTempFile::new()?, "nats://user:hunter2@127.0.0.1:port");
+    fs::write(&file, format!("cluster = '{url}'"))?;
+    let mut by_variable = Process::of(Command::new(KEYRELAY).args(SERVE.split(' ')).env("KEYRELAY_CLUSTER", url))?;
+    by_variable.exit_code().await?;
+    let by_file = finished(&format!("{SERVE} --config {}", file.path().display()), 1).await?;
+    for serve in [by_variable, by_file, finished(&format!("{SERVE} --cluster {url}"), 2).await?] {
+        assert!(serve.err().contains("invalid port") && !serve.err().contains("hunter2"), "{}", serve.err());
+    }
     Ok(())
 }
 

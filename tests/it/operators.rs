@@ -251,6 +251,27 @@ async fn records_that_cannot_be_read_admit_no_one() -> Result<()> {
     Ok(())
 }
 
+#[tokio::test]
+async fn a_proxys_answer_revokes_nothing() -> Result<()> {
+    for (status, body, header, is_outage) in [
+        (404, "404 page not found", "via", true),
+        (403, "{}", "via", true),
+        (200, "<html>", "via", true),
+        (404, r#"{"error":"NotFound"}"#, "x-relay-error", true),
+        (404, r#"{"error":"NotFound"}"#, "via", false),
+        (400, r#"{"error":"RepoTakendown"}"#, "via", false),
+    ] {
+        let answer = move |_| async move {
+            http::Response::builder().status(status).header(header, "a").body(body.into()).unwrap()
+        };
+        let (directory, pds) = (Directory::start().await?, testkit::http::Server::start(answer).await?);
+        directory.publish(SUBJECT, &new_key(), &pds.url());
+        let denial = trust(&directory, |_| {}).standing(&did(SUBJECT), None).await.unwrap_err();
+        assert_eq!(matches!(denial, Denial::Unavailable(_)), is_outage, "{status} {body}: {denial}");
+    }
+    Ok(())
+}
+
 async fn operated_relay(refresh: Duration) -> Result<TestRelay> {
     let relay = TestRelay::with(|it| {
         (it.trust.operator, it.trust.trust_refresh, it.directory.allow_private_addresses) =
@@ -290,7 +311,8 @@ async fn a_repos_own_token_admits_one_deployed_host_in_either_spelling() -> Resu
         method: SUBSCRIBE,
         lifetime: ms(60_000),
     };
-    let token = grant.sign(&Market(&relay.directory).account(SUBJECT));
+    let account = Market(&relay.directory).account(SUBJECT);
+    let token = grant.sign(&account);
     let open = async |token: String| {
         let key = new_key();
         DeployedHost::open(
@@ -302,6 +324,15 @@ async fn a_repos_own_token_admits_one_deployed_host_in_either_spelling() -> Resu
     open(token.clone()).await?;
     for again in [token.clone(), token + "=="] {
         assert!(open(again).await.err().unwrap().to_string().contains("has been used"));
+    }
+    let now = keyrelay::identity::unix_time() as u64;
+    let dated = |iat: u64, exp: u64| {
+        let claims = json!({"iss": SUBJECT, "aud": grant.audience, "lxm": SUBSCRIBE, "iat": iat, "exp": exp});
+        account.sign_jwt(&json!({"alg": "ES256K"}), &claims)
+    };
+    open(dated(now, now + 3600)).await?;
+    for (token, reason) in [(dated(now, now + 7200), "within an hour"), (dated(now - 50, now + 60), "try again")] {
+        assert!(open(token).await.err().unwrap().to_string().contains(reason));
     }
     Ok(())
 }

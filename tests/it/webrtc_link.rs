@@ -3,17 +3,21 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
+use futures_util::{StreamExt, stream};
 use http::StatusCode;
 use keyrelay::Transport;
 use keyrelay::exchange::respond;
 use keyrelay::host::Host;
 use keyrelay::identity::SecretKey;
+use testkit::deployed::{link_query, registration};
 use testkit::listener::{Listener, post_offer, receive};
 use tokio::net::UdpSocket;
+use tokio_util::sync::CancellationToken;
 
 use crate::h2_link::{level, metered};
 use crate::lifecycle::pass;
 use crate::support::*;
+use crate::transparency::frames;
 
 const HOSTS: &str = r#"keyrelay_hosts{transport="webrtc"}"#;
 const OK: &str = "HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok";
@@ -97,6 +101,27 @@ async fn a_stalled_download_is_reset_alone() -> Result<()> {
 }
 
 #[tokio::test]
+async fn uploads_to_a_stalled_host_are_held_to_its_queue() -> Result<()> {
+    let (relay, start) = (TestRelay::with(|it| it.limits.max_host_queue = 1 << 20).await?, CancellationToken::new());
+    let ((key, mut listener, _), mut uploads) = (listening(&relay).await?, Vec::new());
+    for _ in 0..12 {
+        let zeros = |()| stream::repeat_with(|| Ok(http_body::Frame::data(vec![0; 1 << 16].into()))).take(256);
+        let body = frames(stream::once(start.clone().cancelled_owned()).flat_map(zeros));
+        uploads.push((relay.send(post(&key, body)), listener.accept().await?));
+    }
+    start.cancel();
+    let (queued, mut last) = (|| relay.metric("keyrelay_queued_bytes"), 0.0);
+    until("the uploads to stall", async || {
+        tokio::time::sleep(ms(400)).await;
+        let now = queued().await;
+        std::mem::replace(&mut last, now) == now && now >= f64::from(1 << 20)
+    })
+    .await?;
+    assert!(last < f64::from(2 << 20), "{last}");
+    relay.send(post(&key, "one more")).fails(503, "HostBusy").await.map(drop)
+}
+
+#[tokio::test]
 async fn our_own_host_waits_for_a_slow_reader() -> Result<()> {
     let (relay, key, taken) = (TestRelay::start().await?, new_key(), Arc::new(AtomicUsize::new(0)));
     let counter = taken.clone();
@@ -142,6 +167,23 @@ async fn pending_offers_are_capped_expire_and_aim_the_relay_at_nothing() -> Resu
     pass(31).await;
     assert_eq!(post().await?.status(), 201);
     assert!(bystander.try_recv(&mut [0; 1500]).is_err());
+    Ok(())
+}
+
+#[tokio::test]
+async fn one_address_gets_half_of_the_places_for_offers() -> Result<()> {
+    let relay = TestRelay::with(|it| {
+        (it.limits.max_pending_offers, it.trusted_proxies) =
+            (4.try_into().unwrap(), vec!["127.0.0.1/32".parse().unwrap()]);
+    })
+    .await?;
+    let offer = Listener::new().await?.offer.clone();
+    for (address, status) in [("2001:db8::1", 201), ("2001:db8::2", 201), ("2001:db8::3", 429), ("192.0.2.1", 201)] {
+        let key = new_key();
+        let query = link_query(&key, &registration(relay.address, &key).await?, &[]);
+        let request = http::Request::post(format!("/link/webrtc?{query}")).header("x-forwarded-for", address);
+        assert_eq!(relay.send(request.body(offer.clone().into())?).reply().await?.status(), status);
+    }
     Ok(())
 }
 
