@@ -52,6 +52,7 @@ async fn origin(mut request: Request, abandoned: Arc<Semaphore>) -> Result<Respo
     Ok(match path.as_str() {
         "/echo" => reply.body(request.into_body())?,
         "/cookies" => reply.header("set-cookie", "a=1, b").header("set-cookie", "c=2").body("x".into())?,
+        "/named" => reply.header("content-disposition", "inline; filename=\"é.txt\"".as_bytes()).body("x".into())?,
         "/gzip" => reply.header("content-encoding", "gzip").body(vec![0x1f, 0x8b, 0xff, 0].into())?,
         "/sized" => reply.header("content-length", 5).body("12345".into())?,
         "/204" | "/304" | "/418" => reply.status(&path[1..]).header("etag", "\"1\"").body("".into())?,
@@ -167,6 +168,8 @@ impl Way {
             self.see(self.to("PATCH", "/").header("content-type", "text/plain"), "{ \"n\": 1.0 }\r\n").await?,
             self.see(self.to("POST", "/echo"), large).await?,
             self.see(self.to("GET", "/cookies"), "").await?,
+            self.see(self.to("GET", "/").header("x-list", "é".as_bytes()), "").await?,
+            self.see(self.to("GET", "/named"), "").await?,
             self.see(self.to("HEAD", "/sized"), "").await?,
             self.see(self.to("GET", "/204"), "").await?,
             self.see(self.to("GET", "/304"), "").await?,

@@ -141,7 +141,7 @@ pub fn decode_head(path: &str, frame: &Frame<'_>) -> Result<Request, Failure> {
     for (name, values) in frame.headers.iter().flat_map(|headers| &headers.0) {
         let name: HeaderName = name.parse().map_err(|_| malformed())?;
         if let Some(value) = values.iter().next() {
-            request.headers_mut().insert(name, value.parse().map_err(|_| malformed())?);
+            request.headers_mut().insert(name, HeaderValue::from_bytes(value.as_bytes()).map_err(|_| malformed())?);
         }
     }
     headers::remove_hop_by_hop(request.headers_mut(), |name| name == http::header::EXPECT);

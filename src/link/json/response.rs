@@ -89,14 +89,18 @@ pub fn decode(frame: Frame<'_>) -> Result<http::Response<Bytes>, Failure> {
     for (name, values) in frame.headers.iter().flat_map(|headers| &headers.0) {
         let Some(name) = name.parse::<HeaderName>().ok().filter(|name| name != TRAILER) else { continue };
         for text in values.iter() {
-            if let Some(value) = HeaderValue::from_str(&text).ok().filter(|_| room.take(name.as_str(), &text)) {
+            if let Some(value) =
+                HeaderValue::from_bytes(text.as_bytes()).ok().filter(|_| room.take(name.as_str(), &text))
+            {
                 headers.append(&name, value);
             }
         }
     }
     match frame.content_type.as_deref().filter(|text| (1..=MAX_HEADER_VALUE_LEN).contains(&text.len())) {
         Some("application/json") => _ = headers.insert(CONTENT_TYPE, headers::JSON),
-        Some(text) if let Ok(value) = HeaderValue::from_str(text) => _ = headers.insert(CONTENT_TYPE, value),
+        Some(text) if let Ok(value) = HeaderValue::from_bytes(text.as_bytes()) => {
+            _ = headers.insert(CONTENT_TYPE, value)
+        }
         _ => _ = headers.entry(CONTENT_TYPE).or_insert(headers::JSON),
     }
     Ok(response)
