@@ -12,7 +12,7 @@ const MAX_CANDIDATES: usize = 16;
 pub fn check_offer(offer: &[u8]) -> Result<String, &'static str> {
     let offer = str::from_utf8(offer).unwrap_or_default();
     check_sections(offer)?;
-    if offer.lines().any(|line| line.trim_end() == "a=ice-lite") {
+    if lines(offer).any(|line| line == "a=ice-lite") {
         return Err("the relay is ICE-lite, so the host cannot be");
     }
     Ok(rewrite_candidates(offer, |_, _| None))
@@ -28,7 +28,7 @@ pub fn check_answer(answer: &str, allow_private: bool) -> Result<String, &'stati
 }
 
 fn check_sections(sdp: &str) -> Result<(), &'static str> {
-    match sdp.lines().filter(|line| line.trim_start().starts_with("m=")).collect::<Vec<_>>()[..] {
+    match lines(sdp).filter(|line| line.starts_with("m=")).collect::<Vec<_>>()[..] {
         _ if !sdp.starts_with("v=0") => Err("the body is not an SDP offer"),
         [only] if only.starts_with("m=application ") => Ok(()),
         [] => Err("the offer has no data channel section"),
@@ -55,15 +55,26 @@ fn rewrite_candidates(sdp: &str, mut rewrite: impl FnMut(IpAddr, u16) -> Option<
         let new = rewrite(fields.get(4)?.parse().ok()?, fields.get(5)?.parse().ok()?)?;
         Some(format!("{} {} {} {}\r\n", fields[..4].join(" "), new.ip(), new.port(), fields[6..].join(" ")))
     };
-    sdp.split(['\r', '\n'])
-        .map(str::trim)
-        .filter(|line| !line.is_empty() && *line != "a=end-of-candidates")
-        .filter_map(line_after)
-        .collect()
+    lines(sdp).filter(|line| *line != "a=end-of-candidates").filter_map(line_after).collect()
+}
+
+/// What is checked and what is passed on must be split alike, or a line could hide behind a lone CR.
+fn lines(sdp: &str) -> impl Iterator<Item = &str> {
+    sdp.split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty())
 }
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn no_line_hides_behind_a_lone_cr_or_a_space() {
+        for hidden in ["\rm=audio 9", "\ra=ice-lite", "\n a=ice-lite"] {
+            assert!(
+                super::check_offer(format!("v=0\r\nm=application 9{hidden}\r\n").as_bytes()).is_err(),
+                "{hidden:?}"
+            );
+        }
+    }
+
     #[test]
     fn only_public_candidates_are_kept_unless_others_are_allowed() {
         let candidates = ["9.9.9.9", "127.0.0.1", "10.0.0.1", "fe80::1", "name.local"]
