@@ -127,8 +127,7 @@ impl<'a> Token<'a> {
         let decode = |part| BASE64_URL.decode(part).map_err(|_| Malformed("a part is not base64url"));
 
         let curve = signing_curve(&decode(header)?)?;
-        let claims: Claims = serde_json::from_slice(&decode(claims)?)
-            .map_err(|_| Malformed("its claims are not JSON of the right types"))?;
+        let claims: Claims = object(&decode(claims)?).ok_or(Malformed("its claims are not JSON of the right types"))?;
         let good_until = claims.exp.ok_or(Malformed("it has no exp"))? + EXPIRY_LEEWAY;
         if now > good_until {
             return Err(TokenError::Expired);
@@ -166,9 +165,13 @@ impl<'a> Token<'a> {
     }
 }
 
+/// serde would also fill a struct from a list, which no other verifier takes for a JWT.
+fn object<'a, T: Deserialize<'a>>(json: &'a [u8]) -> Option<T> {
+    serde_json::from_slice(json).ok().filter(|_| json.trim_ascii_start().starts_with(b"{"))
+}
+
 fn signing_curve(header: &[u8]) -> Result<Curve, TokenError> {
-    let header: Header<'_> =
-        serde_json::from_slice(header).map_err(|_| TokenError::Malformed("its header is not JSON with an alg"))?;
+    let header: Header<'_> = object(header).ok_or(TokenError::Malformed("its header is not JSON with an alg"))?;
     // RFC 7515 section 4.1.9: a media type, in any case, with or without `application/`.
     let kind = header.typ.as_deref().and_then(|kind| kind.rsplit('/').next()).unwrap_or_default();
     if FOREIGN_TYPES.iter().any(|foreign| foreign.eq_ignore_ascii_case(kind)) {
@@ -213,6 +216,19 @@ mod tests {
     #[test]
     fn an_audience_may_be_a_list() {
         assert_eq!(verdict(json!({"aud": ["did:web:a", "did:web:b"]})), Ok(()));
+    }
+
+    #[test]
+    fn a_list_cannot_stand_for_the_header_or_the_claims() {
+        let key = SecretKey::generate(Curve::P256);
+        let claims = json!({"iss": "did:web:a", "aud": "did:web:b", "lxm": "a.b.c", "exp": NOW});
+        let listed = json!(["did:web:a", "did:web:b", "a.b.c", NOW, null, null]);
+        for (header, claims) in [(json!(["ES256", null]), claims), (json!({"alg": "ES256"}), listed)] {
+            assert!(matches!(
+                Token::parse(&key.sign_jwt(&header, &claims), "a.b.c", NOW),
+                Err(TokenError::Malformed(_))
+            ));
+        }
     }
 
     #[test]
