@@ -44,6 +44,8 @@ pub mod client;
 pub mod events;
 pub mod exchange;
 pub mod files;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 pub mod gate;
 pub mod host;
 pub mod identity;

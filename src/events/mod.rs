@@ -15,6 +15,8 @@ mod client;
 mod client_end;
 mod filter;
 pub(crate) mod frame;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 pub(crate) mod hub;
 pub(crate) mod outbox;
 pub(crate) mod session;

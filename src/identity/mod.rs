@@ -4,6 +4,8 @@ mod at_uri;
 pub mod attestation;
 mod cbor;
 mod did_key;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod key_text;
 mod label;
 mod secret_key;

@@ -22,6 +22,8 @@ mod event_gate;
 mod faults;
 mod feed;
 mod forward;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod handshake;
 mod header_rules;
 mod ledger;

@@ -2,6 +2,8 @@
 
 mod bridge;
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod host_end;
 mod relay_end;
 mod request;

@@ -1,0 +1,3 @@
+#![no_main]
+use keyrelay::fuzzing::REGISTRATIONS as TARGET;
+libfuzzer_sys::fuzz_target!(init: TARGET.seed(), |input: &[u8]| TARGET.run(input));
