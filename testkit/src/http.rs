@@ -1,5 +1,6 @@
 //! A plain HTTP client and server.
 
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -42,11 +43,17 @@ pub async fn read(response: Response) -> Result<Reply> {
     Ok(Reply::from_parts(head, soon(body.read(usize::MAX)).await?.map_err(|error| anyhow!(error))?))
 }
 
-/// The value of one series on a relay's admin listener; zero if it has none.
-pub async fn metric(admin: SocketAddr, series: &str) -> Result<f64> {
+/// Every series on a relay's admin listener, with its value.
+pub async fn metrics(admin: SocketAddr) -> Result<HashMap<String, f64>> {
     let reply = send(admin, http::Request::get("/metrics").body(Body::default())?).await?;
-    let value = str::from_utf8(reply.body())?.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
-    value.unwrap_or("0").parse().context("a metric is not a number")
+    let series = str::from_utf8(reply.body())?.lines().filter(|line| !line.starts_with('#'));
+    let series = series.filter_map(|line| line.rsplit_once(' '));
+    series.map(|(name, value)| Ok((name.into(), value.parse().context("a metric is not a number")?))).collect()
+}
+
+/// The value of one series; zero if there is none.
+pub async fn metric(admin: SocketAddr, series: &str) -> Result<f64> {
+    Ok(metrics(admin).await?.remove(series).unwrap_or(0.0))
 }
 
 /// An HTTP/1.1 server on a free port, which stops on drop.

@@ -9,6 +9,7 @@ pub mod http;
 pub mod listener;
 pub mod numbered;
 pub mod process;
+pub mod served;
 pub mod shim;
 
 use std::time::Duration;
@@ -40,13 +41,27 @@ pub async fn soon<T>(work: impl Future<Output = T>) -> Result<T> {
 }
 
 /// Polls `check` until it holds. For states that no event announces.
-pub async fn until(what: &str, mut check: impl AsyncFnMut() -> bool) -> Result<()> {
+pub async fn until(what: &str, check: impl AsyncFnMut() -> bool) -> Result<()> {
+    poll_until(PATIENCE, Duration::from_millis(10), what, check).await
+}
+
+/// The same for a state that may be long in coming, and is polled at leisure.
+pub async fn within(patience: Duration, what: &str, check: impl AsyncFnMut() -> bool) -> Result<()> {
+    poll_until(patience, Duration::from_millis(200), what, check).await
+}
+
+async fn poll_until(
+    patience: Duration,
+    pause: Duration,
+    what: &str,
+    mut check: impl AsyncFnMut() -> bool,
+) -> Result<()> {
     let polling = async {
         while !check().await {
-            tokio::time::sleep(Duration::from_millis(10)).await;
+            tokio::time::sleep(pause).await;
         }
     };
-    soon(polling).await.with_context(|| format!("waiting for {what}"))
+    tokio::time::timeout(patience, polling).await.with_context(|| format!("waiting for {what}"))
 }
 
 /// A task that ends when this is dropped.

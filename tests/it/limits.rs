@@ -13,7 +13,7 @@ pub async fn raw(relay: &TestRelay, text: &str) -> Result<TcpStream> {
     Ok(socket)
 }
 
-async fn rest_of(mut socket: TcpStream) -> Result<String> {
+pub async fn rest_of(mut socket: TcpStream) -> Result<String> {
     let mut text = String::new();
     soon(socket.read_to_string(&mut text)).await??;
     Ok(text)
