@@ -81,16 +81,7 @@ pub async fn faults(options: &Options) -> Result<Table> {
 }
 
 fn show(table: &mut Table, fault: &str, account: Account) {
-    let Account { sent, failed, lost, repeated, slowest, last_failure } = account;
-    let failed: Vec<_> = failed.iter().map(|(status, count)| format!("{count} × {status}")).collect();
+    let Account { sent, lost, repeated, slowest, last_failure, .. } = account;
     let [slowest, last_failure] = [slowest, last_failure].map(|time| format!("{:.2}", time.as_secs_f64()));
-    table.row(&[
-        &fault,
-        &sent,
-        &if failed.is_empty() { "0".into() } else { failed.join(", ") },
-        &lost,
-        &repeated,
-        &slowest,
-        &last_failure,
-    ]);
+    table.row(&[&fault, &sent, &account.failures(), &lost, &repeated, &slowest, &last_failure]);
 }

@@ -20,6 +20,9 @@ mod memory;
 mod operator;
 mod peers;
 mod report;
+mod restart;
+mod soak;
+mod soak_traffic;
 mod storm;
 mod subjects;
 mod workload;
@@ -38,7 +41,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 /// What to measure, and for how long.
 #[derive(Parser)]
 struct Options {
-    /// The parts to run [default: all]
+    /// The parts to run [default: all but soak]
     parts: Vec<Part>,
     /// Put each table in its place in this page, and the chart in images/peers.svg beside it
     #[arg(long, value_name = "PAGE")]
@@ -55,6 +58,12 @@ struct Options {
     /// Only the rows whose names hold one of these
     #[arg(long)]
     only: Vec<String>,
+    /// The hosts that a restart sends away
+    #[arg(long, value_name = "COUNT", default_value = "5000")]
+    restart_hosts: std::num::NonZeroUsize,
+    /// The length of the soak
+    #[arg(long, value_name = "DURATION", default_value = "20m", value_parser = keyrelay::settings::duration)]
+    soak: Duration,
 }
 
 #[derive(Clone, Copy, ValueEnum, strum::Display)]
@@ -81,6 +90,8 @@ enum Part {
     FanOut,
     Filters,
     ClusterFaults,
+    Restart,
+    Soak,
 }
 
 impl Options {
@@ -123,6 +134,8 @@ impl Part {
             Self::FanOut => events::fan_out(options).await,
             Self::Filters => events::filters(options).await,
             Self::ClusterFaults => cluster::faults(options).await,
+            Self::Restart => restart::run(options).await,
+            Self::Soak => soak::run(options).await,
         }
     }
 }
@@ -132,7 +145,8 @@ async fn main() -> Result<()> {
     let options = Options::parse();
     rlimit::increase_nofile_limit(u64::MAX)?;
     subjects::move_to_cores(&[1])?;
-    for part in if options.parts.is_empty() { Part::value_variants() } else { &options.parts } {
+    let usual: Vec<_> = Part::value_variants().iter().copied().filter(|part| !matches!(part, Part::Soak)).collect();
+    for part in if options.parts.is_empty() { &usual } else { &options.parts } {
         let table = Box::pin(part.measure(&options)).await?;
         println!("### {part}\n\n{table}");
         if let Some(page) = &options.write {

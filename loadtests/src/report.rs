@@ -17,6 +17,11 @@ impl Table {
         self.0 += "|\n";
     }
 
+    /// Adds a paragraph below the last row.
+    pub fn note(&mut self, text: &str) {
+        self.0 += &format!("\n{text}\n");
+    }
+
     /// Replaces what stands between `<!-- part -->` and the next `<!-- end -->`.
     pub fn write_into(&self, page: &Path, part: &str) -> Result<()> {
         let text = std::fs::read_to_string(page).with_context(|| format!("cannot read {}", page.display()))?;
