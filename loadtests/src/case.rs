@@ -176,11 +176,13 @@ impl Stage {
     }
 
     /// Sends all that the way can take, or else `rate` requests a second.
-    pub async fn take_turn(&self, length: Duration, rate: Option<u32>) -> Result<Sample> {
+    pub async fn take_turn(&mut self, length: Duration, rate: Option<u32>) -> Result<Sample> {
         let new = self.case.new_tokens.map(|_| self.sign(NEW_TOKENS_PER_TURN)).transpose()?;
-        let (requests, limit) = new.as_ref().map_or((&self.reused, usize::MAX), |new| (new, new.len()));
         let mut callers = self.callers().await?;
-        load::saturate(&mut callers, &self.reused, usize::MAX, WARM_UP).await?;
+        let warm_up = load::saturate(&mut callers, &self.reused, usize::MAX, WARM_UP).await?;
+        // The turn goes on from there, or it would find the first of many hosts in the processor's cache.
+        self.reused.rotate_left(warm_up.requests as usize % self.case.hosts);
+        let (requests, limit) = new.as_ref().map_or((&self.reused, usize::MAX), |new| (new, new.len()));
 
         let before = self.cpu_times()?;
         let turn = match (rate, self.case.callers) {

@@ -2,7 +2,8 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -12,6 +13,7 @@ use keyrelay::identity::Label;
 use testkit::deployed::DeployedHost;
 use tokio::sync::oneshot;
 
+use crate::callers::Kind;
 use crate::connection::Connection;
 use crate::hosts::Hosts;
 use crate::report::{Figure, Spread, Table};
@@ -34,6 +36,13 @@ const ROWS: [(&str, Option<Storm>); 4] = [
     ("Registrations", Some(Storm::Registrations)),
     ("Bad signatures", Some(Storm::BadSignatures { reconnects: false })),
     ("Bad signatures, a connection each", Some(Storm::BadSignatures { reconnects: true })),
+];
+
+/// Each with its tokens for a turn.
+const GOOD_CALLERS: [(&str, u32, Kind); 3] = [
+    ("A reused token", 1, Kind::KeptAlive),
+    ("New tokens", GOOD_RATE, Kind::KeptAlive),
+    ("New tokens and connections", GOOD_RATE, Kind::NewConnections),
 ];
 
 impl Storm {
@@ -85,18 +94,18 @@ pub async fn run(options: &Options) -> Result<Table> {
     let (host, body) = (&hosts.labels[0], workload::bid(workload::BID_LEN));
     let mut table = Table::new(&[
         "Meanwhile",
-        "Good callers' tokens",
+        "Good callers",
         "The storm's rate per second",
         "p50 µs",
         "p99 µs",
         "× the quiet p99",
     ]);
-    for (tokens, count) in [("Reused", 1), ("New", GOOD_RATE)] {
+    for (tokens, count, kind) in GOOD_CALLERS {
         let mut samples = ROWS.map(|_| Vec::new());
         for _ in 0..options.rounds.get() {
             for ((_, storm), samples) in ROWS.iter().zip(&mut samples) {
                 let requests: Vec<_> = (0..count).map(|_| workload::callback(&caller, host, &body)).collect();
-                let mut callers = callers::plain(relay.address, 8).await?;
+                let mut callers = callers::connect(relay.address, 8, kind, None).await?;
                 let first = [workload::callback(&caller, host, &body)];
                 load::saturate(&mut callers, if count == 1 { &requests } else { &first }, 8, TURN).await?;
                 let good = load::pace(&mut callers, &requests, GOOD_RATE, TURN);

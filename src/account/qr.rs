@@ -62,7 +62,7 @@ impl QrSignIn<'_> {
             match self.ask().await {
                 Err(AccountError::Refused { status: StatusCode::NOT_FOUND | StatusCode::UNAUTHORIZED, .. }) => {}
                 // The user may be halfway through, and should not have to scan again.
-                Err(error) if may_pass(&error) => warn!("{error}; asking again"),
+                Err(error) if error.may_pass() => warn!("{error}; asking again"),
                 other => return other,
             }
             tokio::time::sleep(POLL_PAUSE).await;
@@ -77,12 +77,5 @@ impl QrSignIn<'_> {
         let token = Grant { issuer, audience: &audience, method: METHOD, lifetime: TOKEN_LIFE }.sign(&self.key);
         let request = web.get(&url).bearer_auth(token).header("x-oauth-qr-nonce", &self.nonce);
         web.send(request).await?.accepted(&[&self.nonce])
-    }
-}
-
-fn may_pass(error: &AccountError) -> bool {
-    match error {
-        AccountError::Refused { status, .. } => status.is_server_error() || *status == StatusCode::TOO_MANY_REQUESTS,
-        other => matches!(other, AccountError::Unreachable { .. }),
     }
 }

@@ -9,7 +9,7 @@ use super::web::Web;
 use super::{AccountError, handle};
 use crate::atproto::{DirectorySettings, Resolver};
 use crate::identity::Did;
-use crate::settings::{hostname, http_url};
+use crate::settings::hostname;
 use crate::tls::Roots;
 
 /// How a user names an account.
@@ -74,8 +74,7 @@ impl SignIn {
 
     async fn pds_of(&self, did: &Did) -> Result<Url, AccountError> {
         let resolved = self.resolver.resolve(did).await.map_err(|why| AccountError::Unresolved(did.clone(), why))?;
-        let endpoint = resolved.document.service("atproto_pds").and_then(|url| http_url(url).ok());
-        endpoint.ok_or_else(|| AccountError::NoPds(did.clone()))
+        resolved.document.service_url("atproto_pds").ok_or_else(|| AccountError::NoPds(did.clone()))
     }
 
     pub(super) fn credentials(&self, home: &Home, tokens: Tokens, method: Method) -> Credentials {

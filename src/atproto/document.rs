@@ -1,11 +1,14 @@
 //! DID documents, reduced to their keys and services.
 
 use serde::Deserialize;
+use url::Url;
 
 use crate::identity::{Curve, Did, DidKey};
+use crate::settings::http_url;
 
 /// Parsing a key costs a square root, and a peer writes the document.
 const MAX_KEYS: usize = 32;
+const MAX_URL_LEN: usize = 1024;
 
 /// The usable keys and the services of a DID.
 #[derive(Debug)]
@@ -69,6 +72,11 @@ impl DidDocument {
     /// The endpoint of the service with this id, given without `#`.
     pub fn service(&self, id: &str) -> Option<&str> {
         self.services.iter().find(|(name, _)| name == id).map(|(_, endpoint)| endpoint.as_str())
+    }
+
+    /// That endpoint, if it is an HTTP URL of a sensible length.
+    pub fn service_url(&self, id: &str) -> Option<Url> {
+        http_url(self.service(id).filter(|url| url.len() <= MAX_URL_LEN)?).ok()
     }
 }
 

@@ -1,4 +1,4 @@
-//! The one outbound HTTP client: an address guard, a deadline and a size cap on every fetch.
+//! Fetching what strangers name: an address guard, a deadline and a size cap on every request.
 
 use std::error::Error;
 use std::sync::Arc;
@@ -78,7 +78,7 @@ impl Fetcher {
     }
 }
 
-/// A proxy's page is not, whatever its status.
+/// Tells a server's own answer from the error page of a proxy in front of it.
 pub(super) fn is_json(body: &[u8]) -> bool {
     serde_json::from_slice::<serde::de::IgnoredAny>(body).is_ok()
 }

@@ -142,12 +142,7 @@ impl Repos {
         method: &str,
         query: Vec<(&str, &str)>,
     ) -> Result<Option<T>, FetchError> {
-        let resolved = self.document(repo).await?;
-        let pds = resolved
-            .document
-            .service("atproto_pds")
-            .filter(|url| url.len() <= 1024)
-            .and_then(|url| crate::settings::http_url(url).ok());
+        let pds = self.document(repo).await?.document.service_url("atproto_pds");
         let mut url = pds.ok_or_else(|| FetchError::Refused("its DID document names no PDS".into()))?;
         url.set_path(&format!("/xrpc/com.atproto.repo.{method}"));
         url.query_pairs_mut().append_pair("repo", repo.as_str()).extend_pairs(query);
@@ -188,10 +183,11 @@ impl Repos {
     }
 }
 
-/// Only the PDS can say that a record is gone, and a proxy in front of one that is down may answer with any status.
+/// A proxy in front of a PDS that is down may answer with any status. A 404 counts all the same, so that trust fails closed.
 fn from_pds((status, body): (StatusCode, Bytes)) -> Result<(StatusCode, Bytes), FetchError> {
     let is_xrpc = match status {
-        StatusCode::OK | StatusCode::NOT_FOUND => is_json(&body),
+        StatusCode::NOT_FOUND => true,
+        StatusCode::OK => is_json(&body),
         _ => serde_json::from_slice::<Value>(&body).is_ok_and(|reply| reply["error"].is_string()),
     };
     if is_xrpc {

@@ -260,7 +260,9 @@ impl Shared {
 /// Only the directory's own word may end a DID. Anything else is a fault on the way to it.
 fn from_directory(reply: Result<(StatusCode, Bytes), FetchError>) -> Result<(StatusCode, Bytes), FetchError> {
     match reply {
-        Ok((StatusCode::NOT_FOUND | StatusCode::GONE, _)) | Err(FetchError::Refused(_)) => reply,
+        Ok((StatusCode::BAD_REQUEST | StatusCode::NOT_FOUND | StatusCode::GONE, _)) | Err(FetchError::Refused(_)) => {
+            reply
+        }
         Ok((StatusCode::OK, ref body)) if is_json(body) => reply,
         Ok((status, _)) => Err(FetchError::Unavailable(format!("the directory answered {status} with no document"))),
         Err(error) => Err(FetchError::Unavailable(error.to_string())),

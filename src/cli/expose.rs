@@ -10,7 +10,7 @@ use keyrelay::host::{Origin, OriginUrl, TcpTarget, WithTcp};
 use keyrelay::text::excerpt;
 use keyrelay::{Handler, Request, Response};
 
-use super::client_args::HostArgs;
+use super::host_args::HostArgs;
 use super::process;
 
 #[derive(clap::Args)]

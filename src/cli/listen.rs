@@ -6,7 +6,8 @@ use anyhow::{Context, Result};
 use keyrelay::host::{Delivery, Inbox};
 use tokio::sync::mpsc::Receiver;
 
-use super::client_args::{DEFAULT_RELAY, HostArgs};
+use super::client_args::DEFAULT_RELAY;
+use super::host_args::HostArgs;
 use super::process;
 
 const MAX_BATCH: usize = 256;

@@ -12,6 +12,7 @@ mod connect;
 mod deployed;
 mod doctor;
 mod expose;
+mod host_args;
 mod input;
 mod key;
 mod listen;

@@ -1,7 +1,9 @@
 //! `keyrelay publish`
 
+use std::collections::HashSet;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, ensure};
 use bytes::BytesMut;
@@ -63,20 +65,28 @@ impl Decoder for Lines {
     }
 }
 
+#[derive(Default)]
+struct Tally {
+    sent: AtomicUsize,
+    /// Lines that were refused, and troubles in which an event may have been lost.
+    faults: AtomicUsize,
+}
+
 pub async fn run(args: Args) -> Result<()> {
     let guarded = args.guarded.into_iter().map(|(name, dids)| (name, Some(dids)));
     let declared: Vec<_> = args.public.into_iter().map(|name| (name, None)).chain(guarded).collect();
-    let names: std::collections::HashSet<_> = declared.iter().map(|(name, _)| name.clone()).collect();
+    let names: HashSet<_> = declared.iter().map(|(name, _)| name.clone()).collect();
     ensure!(names.len() == declared.len(), "an event is declared twice; give each one --public or one --guarded");
 
-    let (faults, sent) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicUsize::new(0)));
+    let tally = Arc::new(Tally::default());
     let (did, builder) = args.events.builder()?;
-    let counters = (faults.clone(), sent.clone());
+    let seen = tally.clone();
     let (events, mut connection) = builder
         .publishing(args.repo)
         .on_trouble(move |trouble| {
-            let may_have_lost = !matches!(trouble, Trouble::Disconnected { was_open, .. } if !was_open || counters.1.load(Relaxed) == 0);
-            counters.0.fetch_add(may_have_lost.into(), Relaxed);
+            let has_sent = seen.sent.load(Relaxed) > 0;
+            let is_harmless = matches!(trouble, Trouble::Disconnected { was_open, .. } if !(was_open && has_sent));
+            seen.faults.fetch_add((!is_harmless).into(), Relaxed);
             warn!("{trouble}");
         })
         .connect();
@@ -90,10 +100,10 @@ pub async fn run(args: Args) -> Result<()> {
         while let Some(line) = lines.try_next().await.with_context(|| format!("cannot read line {}", number + 1))? {
             number += 1;
             match publish(&events, &names, line).await {
-                Ok(count) => sent.fetch_add(count, Relaxed),
+                Ok(count) => tally.sent.fetch_add(count, Relaxed),
                 Err(error) => {
                     warn!("line {number} was not published: {error:#}");
-                    faults.fetch_add(1, Relaxed)
+                    tally.faults.fetch_add(1, Relaxed)
                 }
             };
         }
@@ -115,14 +125,14 @@ pub async fn run(args: Args) -> Result<()> {
         stopped = connection => stopped??,
         () = give_up => anyhow::bail!("stopped before the relay had confirmed everything"),
     }
-    ensure!(faults.load(Relaxed) == 0, "some events were not published, or may have been lost");
+    ensure!(tally.faults.load(Relaxed) == 0, "some events were not published, or may have been lost");
     outcome
 }
 
 /// Returns how many events the line held.
 async fn publish(
     events: &Events,
-    declared: &std::collections::HashSet<EventName>,
+    declared: &HashSet<EventName>,
     line: Result<String, LinesCodecError>,
 ) -> Result<usize> {
     let line = line?;

@@ -98,16 +98,24 @@ pub struct Caller {
     audience: Option<String>,
     directory: DirectorySettings,
     roots: Roots,
-    resolver: tokio::sync::OnceCell<Resolver>,
+    /// For public addresses only, and for any.
+    resolvers: [tokio::sync::OnceCell<Resolver>; 2],
     clients: Cache<(url::Origin, bool), reqwest::Client>,
 }
 
 impl Caller {
     /// A caller that signs as `key`'s did:key.
     pub fn new(relay: RelayUrl, key: SecretKey) -> Self {
-        let directory = DirectorySettings::default();
-        let (issuer, roots, resolver) = (key.did_key().into(), Roots::default(), Default::default());
-        Self { relay, key, issuer, audience: None, directory, roots, resolver, clients: Cache::new(1024, 1) }
+        Self {
+            relay,
+            issuer: key.did_key().into(),
+            key,
+            audience: None,
+            directory: DirectorySettings::default(),
+            roots: Roots::default(),
+            resolvers: Default::default(),
+            clients: Cache::new(1024, 1),
+        }
     }
 
     /// Signs as a repo whose DID document has this caller's key as `#atproto`.
@@ -179,7 +187,7 @@ impl Caller {
         let suffix = format!("/xrpc/{method}");
         let base = url.path().trim_end_matches('/').trim_end_matches(&suffix).trim_end_matches("/xrpc");
         url.set_path(&format!("{base}{suffix}"));
-        let is_guarded = service.is_some() && !self.directory.allow_private_addresses;
+        let is_guarded = matches!(target, Target::Service(did, _) if !self.allows_private(did));
         let (audience, fallback_audience) = match (&self.audience, service) {
             (None, Some(audience)) => (audience, Some(by_name)),
             (chosen, _) => (chosen.clone().unwrap_or(by_name), None),
@@ -187,14 +195,23 @@ impl Caller {
         Ok(Destination { url, audience, fallback_audience, is_guarded })
     }
 
+    /// A DID that names this machine is the user's own choice, and no stranger's.
+    fn allows_private(&self, did: &Did) -> bool {
+        let url = did.as_str().strip_prefix("did:web:").and_then(|id| {
+            Url::parse(&format!("http://{}", percent_encoding::percent_decode_str(id).decode_utf8_lossy())).ok()
+        });
+        self.directory.allow_private_addresses || url.is_some_and(|url| super::is_loopback(&url))
+    }
+
     async fn endpoint(&self, did: &Did, service: &str) -> Result<Url, CallError> {
-        let resolver =
-            self.resolver.get_or_try_init(async || Resolver::new(self.directory.clone(), &self.roots)).await?;
+        let allow_private = self.allows_private(did);
+        let directory = DirectorySettings { allow_private_addresses: allow_private, ..self.directory.clone() };
+        let resolver = &self.resolvers[usize::from(allow_private)];
+        let resolver = resolver.get_or_try_init(async || Resolver::new(directory, &self.roots)).await?;
         let resolved = resolver.resolve(did).await.map_err(|why| CallError::Unresolved(did.clone(), why))?;
-        let endpoint = resolved.document.service(service).and_then(|url| crate::settings::http_url(url).ok());
+        let endpoint = resolved.document.service_url(service);
         let endpoint = endpoint.ok_or_else(|| CallError::NoService(did.clone(), service.to_owned()))?;
-        let guard = AddressGuard { allow_private: self.directory.allow_private_addresses };
-        guard.check_url(&endpoint).map_err(|_| CallError::NotPublic(did.clone()))?;
+        AddressGuard { allow_private }.check_url(&endpoint).map_err(|_| CallError::NotPublic(did.clone()))?;
         Ok(endpoint)
     }
 

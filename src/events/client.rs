@@ -2,7 +2,8 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -80,7 +81,7 @@ pub enum Trouble {
     Disconnected {
         /// Why.
         reason: String,
-        /// If so, events that were on their way may be lost.
+        /// Whether the channel had opened. If so, events that were on their way may be lost.
         was_open: bool,
         /// The pause before the next attempt.
         retry_in: Duration,

@@ -2,7 +2,8 @@
 
 use std::borrow::Cow;
 use std::collections::HashSet;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock, Weak};
 
 use foldhash::HashMap;
@@ -116,7 +117,9 @@ impl Hub {
 
     pub fn report_all(&self) {
         for topic in self.all_topics() {
-            topic.state.lock().source.iter().for_each(|source| topic.report(source, false));
+            if let Some(source) = &topic.state.lock().source {
+                topic.report(source, false);
+            }
         }
     }
 
@@ -305,7 +308,9 @@ impl Declaration {
 impl Drop for Declaration {
     fn drop(&mut self) {
         let mut state = self.topic.state.lock();
-        state.source.take_if(|source| source.id == self.id).iter().for_each(|source| self.topic.report(source, true));
+        if let Some(source) = state.source.take_if(|source| source.id == self.id) {
+            self.topic.report(&source, true);
+        }
     }
 }
 

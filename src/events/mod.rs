@@ -5,8 +5,10 @@
 //! # async fn example(relay: keyrelay::client::RelayUrl, key: keyrelay::identity::SecretKey, vm: keyrelay::identity::Did) -> anyhow::Result<()> {
 //! let (events, _connection) = Events::builder(relay, key).connect();
 //! let mut load = events.subscribe(Subscription::new(vm, "vm.load".parse()?)).await;
-//! while let Some(Notice::Event(event)) = load.next().await {
-//!     println!("{}", event.data);
+//! while let Some(notice) = load.next().await {
+//!     if let Notice::Event(event) = notice {
+//!         println!("{}", event.data);
+//!     }
 //! }
 //! # Ok(()) }
 //! ```

@@ -6,7 +6,7 @@ use std::task::{Context, Poll, Waker};
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use crate::exchange::{Budget, Charge};
+use crate::exchange::{Budget, Charge, wake};
 
 /// The budget is shared with other threads, so it is touched once in this many bytes.
 const CHARGE_STEP: usize = 32 * 1024;
@@ -54,7 +54,7 @@ impl Outbox {
                 state.charge.set(0);
             }
         }
-        state.reader.take().into_iter().for_each(Waker::wake);
+        wake(state.reader.take());
     }
 
     pub fn send(&self, frame: &Value) {

@@ -9,16 +9,7 @@ use super::{Response, headers, respond_error};
 
 /// The kinds of failure.
 #[derive(
-    Debug,
-    Clone,
-    Copy,
-    PartialEq,
-    Eq,
-    strum::IntoStaticStr,
-    strum::Display,
-    strum::EnumString,
-    strum::VariantArray,
-    strum::EnumCount,
+    Debug, Clone, Copy, PartialEq, Eq, strum::IntoStaticStr, strum::Display, strum::EnumString, strum::VariantArray,
 )]
 #[non_exhaustive]
 pub enum ErrorName {

@@ -59,3 +59,10 @@ pub fn respond_json(status: StatusCode, json: impl Into<Bytes>) -> Response {
 pub fn respond_error(status: StatusCode, name: &str, message: &str) -> Response {
     respond_json(status, serde_json::json!({"error": name, "message": message}).to_string())
 }
+
+/// Wakes the task that waits, if one does.
+pub(crate) fn wake(waiting: Option<std::task::Waker>) {
+    if let Some(waker) = waiting {
+        waker.wake();
+    }
+}

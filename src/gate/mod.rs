@@ -14,7 +14,7 @@ use verifier::Verifier;
 use crate::atproto::{DirectorySettings, Repos, Resolved, Resolver};
 use crate::cache::{Cache, CacheCounts};
 use crate::exchange::{ErrorName, Failure, headers};
-use crate::identity::{Did, Label, Token, unix_time};
+use crate::identity::{Did, Label, Token, before_fragment, unix_time};
 use crate::text::excerpt;
 use crate::tls::Roots;
 use crate::trust::{Trust, TrustSettings};
@@ -49,7 +49,7 @@ impl Credential {
     }
 
     pub fn is_for_domain(&self, name: &str) -> bool {
-        let mut names = self.audiences.iter().filter_map(|audience| name_in_did_web(audience.split('#').next()?));
+        let mut names = self.audiences.iter().filter_map(|audience| name_in_did_web(before_fragment(audience)));
         names.any(|named| named.eq_ignore_ascii_case(name))
     }
 }
@@ -145,7 +145,7 @@ impl Gate {
         declared: &[Did],
         has_domain: impl Fn(&str) -> bool,
     ) -> Addressee {
-        let did = audience.split_once('#').map_or(audience, |(did, _service)| did);
+        let did = before_fragment(audience);
         let is_this_host = if declared.iter().any(|declared| declared.as_str() == did) {
             true
         } else if did.starts_with("did:key:") {

@@ -63,7 +63,7 @@ impl<'a> Announcer<'a> {
                 .map_err(|denial| DialError::Passing(denial.to_string()))
         };
         let answer = in_time(exchange).await;
-        // It shows this machine's addresses, and has served.
+        // The offer is no longer needed, and shows this machine's addresses to anyone.
         if let Err(error) = self.account.delete_record(COLLECTION, &rkey).await {
             tracing::warn!("cannot delete the offer: {}", causes(&error));
         }

@@ -62,7 +62,6 @@ impl<'a> Dialer<'a> {
             Transport::H2 => {
                 let mut request = HeaderMap::new();
                 headers::set_upgrade(&mut request, HeaderValue::from_static(h2::PROTOCOL));
-                request.insert(h2::INDEXED_TOKEN, HeaderValue::from_static("1"));
                 let socket = self.upgrade(self.link_url(h2::PATH, &nonce), request).await?;
                 HostLink::H2(Box::new(h2::HostEnd::registered(socket).await?))
             }

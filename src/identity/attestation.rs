@@ -6,7 +6,8 @@
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
 pub use ipld_core::cid::Cid;
-use serde::{Serialize, Serializer, ser::SerializeMap};
+use serde::ser::SerializeMap;
+use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
 use super::cbor::{NotEncodable, Plain, cid_of};

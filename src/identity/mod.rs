@@ -20,8 +20,8 @@ pub use did_key::{Curve, DidKey, DidKeyError, HighS};
 pub use key_text::KeyTextError;
 pub use label::Label;
 pub use secret_key::SecretKey;
-pub(crate) use syntax::is_dns_label;
 pub use syntax::{Did, Nsid, SyntaxError};
+pub(crate) use syntax::{before_fragment, is_dns_label};
 pub(crate) use token::{EXPIRY_LEEWAY, unix_millis};
 pub use token::{Grant, Token, TokenError, unix_time};
 

@@ -55,10 +55,15 @@ identifier!(
     Nsid, is_nsid, "an NSID, such as com.example.doThing"
 );
 
+/// The part of a DID URL, such as a token's `aud`, before any `#`.
+pub(crate) fn before_fragment(text: &str) -> &str {
+    text.split_once('#').map_or(text, |(did, _)| did)
+}
+
 impl Did {
     /// The DID in `did` or `did#fragment`.
     pub fn without_fragment(text: &str) -> Result<Self, SyntaxError> {
-        text.split_once('#').map_or(text, |(did, _)| did).parse()
+        before_fragment(text).parse()
     }
 
     /// Whether it is a did:key, which has no document or repo.

@@ -1,52 +1,23 @@
 //! The relay.
 //!
-//! A caller's request passes `listener`, `connection`, `route` and `forward`, which finds the host's link in
-//! `registry`. A host's request to open a link passes `control` and `admission`, and ends in `registry`.
+//! A caller's request passes `accept`, `route` and `forward`, which finds the host's link in `registry`. A host's request
+//! to open a link passes `control` and `admission`, and ends in `registry`.
 
-mod acme;
+mod accept;
 mod admin;
-mod admin_api;
 mod admission;
-mod announced;
-mod buffer;
-mod caddy;
-mod certificates;
-mod claims;
 mod cluster;
-mod connected;
-mod connection;
 mod control;
-mod disabled;
 mod domains;
-mod event_gate;
-mod faults;
-mod feed;
 mod forward;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
-mod handshake;
-mod header_rules;
-mod ledger;
-mod listener;
-mod membership;
-mod metrics;
-mod nonce;
-mod offers;
-mod page;
-mod progress;
 mod rate;
 mod registry;
-mod repoll;
 mod route;
-mod routes;
 mod settings;
-mod spent;
-mod stall;
 mod stored;
 mod turns;
-mod unix_socket;
-mod upload;
-mod verify;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -54,26 +25,27 @@ use std::time::Duration;
 
 pub use cluster::ClusterSettings;
 use futures_util::future::OptionFuture;
-pub use routes::Route;
 pub use settings::{DomainSettings, Limits, Settings, Timeouts};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use self::acme::Acme;
+use self::accept::connection::Connections;
+use self::accept::handshake::Tls;
+use self::accept::listener::Listener;
+use self::admin::disabled::Disabled;
+use self::admin::faults::FaultLog;
+use self::admin::feed::Feed;
+use self::admin::metrics::Metrics;
 use self::admission::Admission;
-use self::caddy::Caddy;
-use self::certificates::Certificates;
 use self::cluster::Cluster;
-use self::connection::Connections;
-use self::disabled::Disabled;
-use self::domains::Domains;
-use self::faults::FaultLog;
-use self::feed::Feed;
-use self::handshake::Tls;
-use self::ledger::Ledger;
-use self::listener::Listener;
-use self::metrics::Metrics;
-use self::offers::Offers;
+use self::control::signalling::ledger::Ledger;
+use self::control::signalling::offers::Offers;
+use self::control::signalling::routes;
+pub use self::control::signalling::routes::Route;
+use self::domains::acme::Acme;
+use self::domains::caddy::Caddy;
+use self::domains::certificates::Certificates;
+use self::domains::{Domains, caddy};
 use self::rate::AddressRate;
 use self::registry::Registry;
 use self::turns::Turns;
@@ -139,7 +111,7 @@ pub struct Relay {
 }
 
 /// What all connections share.
-struct State {
+pub(crate) struct State {
     settings: Settings,
     gate: Gate,
     turns: Turns,

@@ -1,6 +1,7 @@
-//! Limits per network address: a rate, and a share of a budget.
+//! Limits for each party, such as a network address: a rate, and a share of a budget.
 
 use std::collections::HashMap;
+use std::hash::Hash;
 use std::net::{IpAddr, Ipv6Addr};
 use std::num::NonZeroU32;
 use std::sync::{Arc, Weak};
@@ -14,26 +15,39 @@ use crate::exchange::Budget;
 const CACHE_BYTES: u64 = 16 << 20;
 const ENTRY_BYTES: usize = 256;
 
-pub struct AddressRate {
-    quota: Option<Quota>,
-    /// Bounded: the addresses that are forgotten are those that have been quiet.
-    limiters: Cache<IpAddr, Arc<DefaultDirectRateLimiter>>,
+/// A rate for each of many parties.
+pub struct Rates<Party> {
+    quota: Quota,
+    /// Bounded: the parties that are forgotten are those that have been quiet.
+    limiters: Cache<Party, Arc<DefaultDirectRateLimiter>>,
 }
+
+impl<Party: Hash + Eq + Clone> Rates<Party> {
+    pub fn new(quota: Quota) -> Self {
+        Self { quota, limiters: Cache::new(CACHE_BYTES, ENTRY_BYTES) }
+    }
+
+    pub fn allows(&self, party: &Party) -> bool {
+        let new = || Arc::new(RateLimiter::direct(self.quota));
+        self.limiters.get_or_insert_with(party, ENTRY_BYTES, new).check().is_ok()
+    }
+}
+
+pub const fn per_hour(count: u32) -> Quota {
+    Quota::per_hour(NonZeroU32::new(count).expect("it is not zero"))
+}
+
+pub struct AddressRate(Option<Rates<IpAddr>>);
 
 impl AddressRate {
     /// No limit if `per_second` is zero.
     pub fn new(per_second: u32, burst: u32) -> Self {
         let quota = NonZeroU32::new(per_second.min(1_000_000_000)).zip(NonZeroU32::new(burst));
-        let quota = quota.map(|(rate, burst)| Quota::per_second(rate).allow_burst(burst));
-        Self { quota, limiters: Cache::new(CACHE_BYTES, ENTRY_BYTES) }
+        Self(quota.map(|(rate, burst)| Rates::new(Quota::per_second(rate).allow_burst(burst))))
     }
 
     pub fn allows(&self, address: IpAddr) -> bool {
-        let Some(quota) = self.quota else { return true };
-        self.limiters
-            .get_or_insert_with(&party(address), ENTRY_BYTES, || Arc::new(RateLimiter::direct(quota)))
-            .check()
-            .is_ok()
+        self.0.as_ref().is_none_or(|rates| rates.allows(&party(address)))
     }
 }
 

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use http::header::{COOKIE, HOST};
 use http::{HeaderMap, HeaderValue, Method, Uri, Version};
 
-use super::header_rules::caller_address;
-use super::listener::Peer;
+use super::accept::listener::Peer;
+use super::forward::header_rules::caller_address;
 use super::{Settings, control, domains, forward};
 use crate::exchange::{ErrorName, Failure, Request, Response};
 use crate::text::size;

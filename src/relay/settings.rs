@@ -181,12 +181,12 @@ pub struct Limits {
     /// Callbacks queued per host, and as much again for other requests; one larger body may pass alone
     #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = size)]
     pub max_host_queue: usize,
+    /// Requests queued for all hosts together
+    #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = size)]
+    pub max_total_queue: usize,
     /// Answers and streams per json host that callers have not read yet
     #[arg(long, value_name = "SIZE", default_value = "128MiB", value_parser = size)]
     pub max_host_unread: usize,
-    /// The same for all hosts together
-    #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = size)]
-    pub max_total_queue: usize,
     /// Answers and streams of all hosts together that callers have not read yet
     #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = size)]
     pub max_total_unread: usize,

@@ -15,6 +15,7 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use self::inquiry::Inquiry;
+pub(crate) use self::inquiry::refused;
 use crate::atproto::{FetchError, Repos};
 use crate::identity::attestation::{self, Signature};
 use crate::identity::{Did, DidKey};

@@ -18,6 +18,11 @@ fn hex_hash(text: &str, bytes: usize) -> String {
     hex::encode(&hash(text).as_ref()[..bytes])
 }
 
+/// A number in the base 32 of timestamp keys, which sorts as the number does.
+pub(crate) fn tid(number: u64) -> String {
+    (0..13).rev().map(|place| char::from(TID_DIGITS[(number >> (5 * place)) as usize % 32])).collect()
+}
+
 /// A repo's binding of a signing key.
 pub fn signer_binding(repo: &Did, key: &DidKey) -> String {
     let mut text = multibase::Base::Base58Btc.encode(&hash(&format!("{repo}:{key}")).as_ref()[..24]);
@@ -28,8 +33,7 @@ pub fn signer_binding(repo: &Did, key: &DidKey) -> String {
 /// A user's claim on an ssh key, given as its algorithm, a space and its base64.
 pub fn ssh_key(user: &Did, key: &str) -> String {
     let hash = hash(&format!("sshtransport/badge-blue-key/v1\0{user}\0{key}"));
-    let number = u64::from_be_bytes(std::array::from_fn(|index| hash.as_ref()[index]));
-    (0..13).rev().map(|place| char::from(TID_DIGITS[(number >> (5 * place)) as usize % 32])).collect()
+    tid(u64::from_be_bytes(std::array::from_fn(|index| hash.as_ref()[index])))
 }
 
 /// An operator's claim on a subject, or its standing association.

@@ -83,13 +83,16 @@ async fn a_did_leads_a_call_to_a_private_address_only_when_allowed() -> Result<(
     let (web, by_name) = (format!("did:web:localhost%3A{port}"), format!("https://localhost:{port}"));
     // This address reaches the directory, but is not one of loopback's.
     let call = |did: &str| format!("call {did}#pdr_temp_market submitBid --plc-url http://0.0.0.0:{port}");
-    for (did, endpoint) in [(ACCOUNT, &by_name), (ACCOUNT, &directory.server.url()), (&web, &directory.server.url())] {
-        directory.publish(did, &new_key(), endpoint);
-        let message = finished(&call(did), 1).await?.err();
+    for endpoint in [by_name, directory.server.url()] {
+        directory.publish(ACCOUNT, &new_key(), &endpoint);
+        let message = finished(&call(ACCOUNT), 1).await?.err();
         assert!(message.contains("public"), "{message}");
     }
-    let allowed = finished(&format!("{} --allow-private-addresses", call(&web)), 1).await?.err();
-    assert!(allowed.contains("the host answered"), "{allowed}");
+    directory.publish(&web, &new_key(), &directory.server.url());
+    for command in [format!("{} --allow-private-addresses", call(ACCOUNT)), call(&web)] {
+        let allowed = finished(&command, 1).await?.err();
+        assert!(allowed.contains("the host answered"), "{allowed}");
+    }
     Ok(())
 }
 

@@ -36,6 +36,18 @@ async fn every_failure_and_metric_is_documented() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn every_guarantee_names_a_test_that_exists() {
+    let read = |path: &str| std::fs::read_to_string(format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))).expect(path);
+    for name in include_str!("../../docs/security.md").split('`').skip(1).step_by(2) {
+        if let Some((file, test)) = name.split_once("::") {
+            assert!(read(&format!("tests/it/{file}.rs")).contains(&format!("fn {test}(")), "{name}");
+        } else if name.ends_with(".rs") {
+            assert!(read(name).contains("#[cfg(test)]"), "{name}");
+        }
+    }
+}
+
 /// The JSON examples of a page, one to a block.
 pub fn examples(page: &str) -> Vec<Value> {
     page.split("```json\n")

@@ -1,7 +1,8 @@
 //! Flow control, hand-overs and faults on the `h2` link.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};

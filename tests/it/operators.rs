@@ -252,9 +252,9 @@ async fn records_that_cannot_be_read_admit_no_one() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_proxys_answer_revokes_nothing() -> Result<()> {
+async fn only_a_404_or_the_pds_own_answer_revokes() -> Result<()> {
     for (status, body, header, is_outage) in [
-        (404, "404 page not found", "via", true),
+        (404, "404 page not found", "via", false),
         (403, "{}", "via", true),
         (200, "<html>", "via", true),
         (404, r#"{"error":"NotFound"}"#, "x-relay-error", true),
@@ -330,10 +330,8 @@ async fn a_repos_own_token_admits_one_deployed_host_in_either_spelling() -> Resu
         let claims = json!({"iss": SUBJECT, "aud": grant.audience, "lxm": SUBSCRIBE, "iat": iat, "exp": exp});
         account.sign_jwt(&json!({"alg": "ES256K"}), &claims)
     };
-    open(dated(now, now + 3600)).await?;
-    for (token, reason) in [(dated(now, now + 7200), "within an hour"), (dated(now - 50, now + 60), "try again")] {
-        assert!(open(token).await.err().unwrap().to_string().contains(reason));
-    }
+    open(dated(now - 2, now + 7200)).await?;
+    assert!(open(dated(now - 50, now + 60)).await.err().unwrap().to_string().contains("try again"));
     Ok(())
 }
 

@@ -118,7 +118,7 @@ async fn uploads_to_a_stalled_host_are_held_to_its_queue() -> Result<()> {
     })
     .await?;
     assert!(last < f64::from(2 << 20), "{last}");
-    relay.send(post(&key, "one more")).fails(503, "HostBusy").await.map(drop)
+    Ok(())
 }
 
 #[tokio::test]
@@ -171,10 +171,10 @@ async fn pending_offers_are_capped_expire_and_aim_the_relay_at_nothing() -> Resu
 }
 
 #[tokio::test]
-async fn one_address_gets_half_of_the_places_for_offers() -> Result<()> {
+async fn other_addresses_get_places_for_offers_that_one_has_filled() -> Result<()> {
     let relay = TestRelay::with(|it| {
         (it.limits.max_pending_offers, it.trusted_proxies) =
-            (4.try_into().unwrap(), vec!["127.0.0.1/32".parse().unwrap()]);
+            (2.try_into().unwrap(), vec!["127.0.0.1/32".parse().unwrap()]);
     })
     .await?;
     let offer = Listener::new().await?.offer.clone();

@@ -1,6 +1,6 @@
 // Gives a page a public URL on a keyrelay, and keeps it there.
 
-import { HttpError, discard } from "./http1.js";
+import { HttpError, discard } from "./exchange.js";
 import { openJsonLink } from "./json-link.js";
 import {
   OPEN_DEADLINE_MS,
@@ -16,7 +16,7 @@ export { openEvents } from "./events.js";
 export { loadKey, temporaryKey } from "./key.js";
 export { RefusedError };
 
-/** @import { Incoming } from "./http1.js" */
+/** @import { Incoming } from "./exchange.js" */
 /** @import { Link } from "./register.js" */
 /** @typedef {import("./key.js").Key} Key */
 /** @typedef {import("./events.js").Events} Events */

@@ -10,10 +10,10 @@ import {
   bytesOf,
   discard,
   replyHeaders,
-} from "./http1.js";
+} from "./exchange.js";
 import { HEARTBEAT_MS, SUBSCRIBE_METHOD, openSocket, parseJson, refusal } from "./register.js";
 
-/** @import { Answer } from "./http1.js" */
+/** @import { Answer } from "./exchange.js" */
 /** @import { Link, Relay } from "./register.js" */
 /** @typedef {Record<string, unknown>} Frame */
 /** @typedef {{ url: string, hasGate: boolean, answer: Answer, budget: Budget }} Host */

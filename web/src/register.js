@@ -1,6 +1,6 @@
 // Proving a key to a relay and coming back to it, which is the same for every kind of connection.
 
-import { nextEvent } from "./http1.js";
+import { nextEvent } from "./exchange.js";
 import { NONCE_BYTES, base64 } from "./key.js";
 
 /** @import { Key } from "./key.js" */
@@ -47,7 +47,7 @@ export class RefusedError extends Error {
  */
 export function refusal(reason) {
   const message = `the relay refused: ${reason}`;
-  return /expired|clock|too many|try again/.test(reason)
+  return /expired nonce|(nonce|token|is) expired|clock|too many|try again/.test(reason)
     ? new Error(message)
     : new RefusedError(message);
 }

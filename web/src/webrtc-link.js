@@ -1,9 +1,10 @@
 // The webrtc link: one offer over HTTP, then an HTTP/1.1 connection on each data channel.
 
-import { Budget, ByteQueue, STALL_MS, nextEvent, serveConnection } from "./http1.js";
+import { Budget, nextEvent } from "./exchange.js";
+import { ByteQueue, STALL_MS, serveConnection } from "./http1.js";
 import { RefusedError, post, unexpected } from "./register.js";
 
-/** @import { Answer } from "./http1.js" */
+/** @import { Answer } from "./exchange.js" */
 /** @import { Link, Relay } from "./register.js" */
 
 /** Browsers take up to 30 s more to go from `disconnected` to `failed`. */

@@ -4,7 +4,8 @@ import assert from "node:assert/strict";
 import { test } from "node:test";
 import { setImmediate as settle } from "node:timers/promises";
 
-import { Budget, ByteQueue, serveConnection } from "../src/http1.js";
+import { Budget } from "../src/exchange.js";
+import { ByteQueue, serveConnection } from "../src/http1.js";
 
 const echo = async ({ body }) => new Response(body);
 

@@ -13,6 +13,7 @@ use crate::link::liveness::Metered;
 
 /// Copying more than this costs more than a system call.
 const MAX_COPIED_LEN: usize = 24 * 1024;
+const LONE_MESSAGE_LEN: usize = 4 * 1024;
 const BATCH_LEN: usize = 96 * 1024;
 
 /// One clone belongs to `h2`, whose flushes do nothing. The link's driver calls [`Self::poll_send`] on the other.
@@ -84,7 +85,9 @@ impl AsyncWrite for Batched {
         if len > MAX_COPIED_LEN {
             return Pin::new(&mut inner.socket).poll_write_vectored(cx, bufs);
         }
-        inner.batch.reserve(len);
+        // A lone message gets a buffer of its size, and a batch is not copied again each time that it doubles.
+        let is_batch = inner.batch.len() > LONE_MESSAGE_LEN;
+        inner.batch.reserve(if is_batch { BATCH_LEN.saturating_sub(inner.batch.len()).max(len) } else { len });
         bufs.iter().for_each(|buf| inner.batch.extend_from_slice(buf));
         Poll::Ready(Ok(len))
     }

@@ -12,7 +12,7 @@ use futures_util::future::FusedFuture;
 use h2::RecvStream;
 use h2::server::{Builder, Connection, SendResponse};
 use http::header::{AUTHORIZATION, CONTENT_LENGTH};
-use http::{StatusCode, Version};
+use http::{HeaderValue, StatusCode, Version};
 use http_body::Body as _;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
@@ -83,6 +83,7 @@ async fn answer(
 ) -> Option<()> {
     let (mut head, received) = request.into_parts();
     head.version = Version::HTTP_11;
+    let asks_for_index = head.headers.contains_key(AUTHORIZATION) && head.headers.contains_key(headers::RELAY_CALLER);
     if let Some(token) = head.headers.remove(INDEXED_TOKEN) {
         head.headers.insert(AUTHORIZATION, token);
     }
@@ -112,6 +113,9 @@ async fn answer(
     } else if head.status.is_informational() {
         reply.send_reset(h2::Reason::INTERNAL_ERROR);
     } else {
+        if asks_for_index {
+            head.headers.insert(INDEXED_TOKEN, HeaderValue::from_static("1"));
+        }
         // The relay gets a stream, and could not tell its caller the length.
         if let Some(len @ 1..) = body.as_whole().map(Bytes::len) {
             head.headers.entry(CONTENT_LENGTH).or_insert(len.into());

@@ -18,9 +18,9 @@ pub const PROTOCOL: &str = "keyrelay-h2";
 /// HTTP/2 has neither `Upgrade` nor 101. This header stands for both, and the stream then carries the new protocol.
 const UPGRADE: HeaderName = HeaderName::from_static("x-relay-upgrade");
 
-/// Stands for a verified callback's `Authorization`, on a link whose host has asked for that with the same header.
+/// Stands for a verified callback's `Authorization`, once a response on the link has had the same header.
 /// `h2` never puts the real name in its table of repeated headers, and coding a token afresh is a sixth of its work.
-pub const INDEXED_TOKEN: HeaderName = HeaderName::from_static("x-relay-token");
+const INDEXED_TOKEN: HeaderName = HeaderName::from_static("x-relay-token");
 
 /// The settings of both ends. The `h2` crate's two builders share no trait.
 macro_rules! configured {

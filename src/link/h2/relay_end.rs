@@ -3,10 +3,8 @@
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{
-    AtomicBool, AtomicUsize,
-    Ordering::{Relaxed, SeqCst},
-};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
@@ -33,19 +31,14 @@ use crate::link::{Budgets, Ended, Goodbye, SendError, link_lost};
 const MAX_QUEUED_STREAMS: usize = 4096;
 
 /// Starts HTTP/2. Nothing reaches the host before the driver runs, so the preface tells it that it is registered.
-pub async fn open(socket: Socket, budgets: &Budgets, indexes_tokens: bool) -> Result<(Sender, Box<Driver>), h2::Error> {
+pub async fn open(socket: Socket, budgets: &Budgets) -> Result<(Sender, Box<Driver>), h2::Error> {
     let mut session = Session::new(socket, Charge::new(&budgets.responses.sibling()));
     let (requests, mut connection) =
         configured!(Builder::new()).enable_push(false).handshake(session.socket.clone()).await?;
     session.pings = connection.ping_pong();
     let state = Arc::new(State::default());
-    let sender = Sender {
-        requests,
-        inbound: session.inbound.clone(),
-        state: state.clone(),
-        indexes_tokens,
-        meter: session.pulse.meter.clone(),
-    };
+    let sender =
+        Sender { requests, inbound: session.inbound.clone(), state: state.clone(), meter: session.pulse.meter.clone() };
     Ok((sender, Box::new(Driver { connection, session, state })))
 }
 
@@ -56,6 +49,7 @@ struct State {
     is_blocked: AtomicBool,
     unblocked: Notify,
     queued_since_answer: AtomicUsize,
+    indexes_tokens: AtomicBool,
     /// Each request that waits for its answer has a clone.
     awaited: Arc<()>,
 }
@@ -72,7 +66,6 @@ pub struct Sender {
     requests: SendRequest<Bytes>,
     inbound: Inbound,
     state: Arc<State>,
-    indexes_tokens: bool,
     pub meter: Arc<Meter>,
 }
 
@@ -117,7 +110,7 @@ impl Sender {
         let (mut head, body) = request.into_parts();
         // With this version `h2` takes the target as it is, and `Host` stays a header.
         head.version = Version::HTTP_11;
-        if self.indexes_tokens
+        if self.state.indexes_tokens.load(Relaxed)
             && head.headers.contains_key(headers::RELAY_CALLER)
             && let Some(token) = head.headers.remove(AUTHORIZATION)
         {
@@ -159,6 +152,7 @@ impl Sender {
         } else {
             let head = answer.await.map_err(failure)?;
             if !head.status().is_success() {
+                // Dropping the unread body and its stream now would reset the answer.
                 return Ok(self.response(head).map(|body| body.holding(send)));
             }
             (head, send())
@@ -181,6 +175,9 @@ impl Sender {
         self.state.queued_since_answer.store(0, Relaxed);
         let (mut head, stream) = head.into_parts();
         head.version = Version::HTTP_11;
+        if head.headers.remove(INDEXED_TOKEN).is_some() {
+            self.state.indexes_tokens.store(true, Relaxed);
+        }
         let body = self.inbound.body(stream, &head.headers);
         Response::from_parts(head, body)
     }
@@ -241,6 +238,7 @@ pub struct Driver {
 impl Driver {
     pub async fn run(&mut self, goodbye: &mut oneshot::Receiver<Goodbye>) -> Ended {
         let awaited = Arc::downgrade(&self.state.awaited);
+        // One clone is the link's own, so this asks for two requests.
         let ended = drive(goodbye, move || awaited.strong_count() > 2, |cx| self.poll_connection(cx)).await;
         self.state.close();
         // With the socket full, a frame may be half written.

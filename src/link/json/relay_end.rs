@@ -17,7 +17,7 @@ use super::frame::{Frame, Writer, salvage_request_id};
 use super::streams::{Close, Streams};
 use super::{MAX_FRAME_LEN, bridge, request, response};
 use crate::exchange::websocket::Handshake;
-use crate::exchange::{Body, Charge, ErrorName, Failure, Request, Response, Socket, headers, websocket};
+use crate::exchange::{Body, Charge, ErrorName, Failure, Request, Response, Socket, headers, wake, websocket};
 use crate::identity::Label;
 use crate::link::driver::drive;
 use crate::link::liveness::Meter;
@@ -103,7 +103,7 @@ impl Sender {
     pub fn notify(&self, frame: String, permit: OwnedSemaphorePermit) {
         let mut mailbox = self.mailbox.lock();
         mailbox.notices.push_back((frame, permit));
-        mailbox.driver.take().into_iter().for_each(Waker::wake);
+        wake(mailbox.driver.take());
     }
 
     fn enqueue(&self, request: Request, reply: Reply) -> Result<Withdrawal<'_>, SendError> {
@@ -116,7 +116,7 @@ impl Sender {
         mailbox.unsent.push_back((id, request, reply));
         let driver = mailbox.driver.take();
         drop(mailbox);
-        driver.into_iter().for_each(Waker::wake);
+        wake(driver);
         Ok(Withdrawal { mailbox: &self.mailbox, id })
     }
 }
@@ -171,7 +171,9 @@ struct RelayEnd {
 
 impl RelayEnd {
     fn close(&self, close: Close) {
-        self.streams.iter().for_each(|streams| streams.end_all(&close));
+        if let Some(streams) = &self.streams {
+            streams.end_all(&close);
+        }
         let closed = Mailbox { is_closed: true, ..Mailbox::default() };
         for (_, request, reply) in std::mem::replace(&mut *self.mailbox.lock(), closed).unsent {
             _ = reply.send(Err(SendError::Unsent(Box::new(request))));

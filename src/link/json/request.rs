@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use bytes::Bytes;
 use http::header::{AUTHORIZATION, CONNECTION, CONTENT_LENGTH, COOKIE, TE, UPGRADE};
-use http::{HeaderMap, HeaderName, Method, Uri};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde::de::IgnoredAny;
 
@@ -127,7 +127,8 @@ pub fn decode(frame: Frame<'_>) -> Result<Request, Failure> {
 
 /// A GET of `path` with the frame's `params` and `headers`.
 pub fn decode_head(path: &str, frame: &Frame<'_>) -> Result<Request, Failure> {
-    let mut target = path.to_owned();
+    // A `#` would cut off the rest of the target.
+    let mut target = path.replace('#', "%23");
     for (index, (name, value)) in frame.params.iter().flat_map(|params| &params.0).enumerate() {
         target.push(if index == 0 { '?' } else { '&' });
         target.extend(utf8_percent_encode(name, RESERVED_IN_QUERY));
@@ -150,4 +151,16 @@ pub fn decode_head(path: &str, frame: &Frame<'_>) -> Result<Request, Failure> {
 
 fn malformed() -> Failure {
     ErrorName::InvalidRequest.because("the relay's frame is not a valid HTTP request")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hash_in_a_path_cuts_nothing_off() {
+        let frame = Frame::parse(r#"{"params": {"q": "1"}}"#).unwrap();
+        assert_eq!(decode_head("/a#b", &frame).unwrap().uri(), "/a%23b?q=1");
+        assert!(decode_head("#/", &frame).is_err());
+    }
 }

@@ -16,7 +16,7 @@ use tokio::time::{Instant, Sleep, sleep};
 use tokio_websockets::Message;
 
 use super::frame::{Frame, Writer};
-use crate::exchange::{Budget, Charge};
+use crate::exchange::{Budget, Charge, wake};
 use crate::identity::BASE64;
 
 const PAUSE_ABOVE: usize = 1 << 20;
@@ -63,12 +63,8 @@ struct Entry {
 impl Entry {
     fn end(&mut self, close: Close) {
         self.close.get_or_insert(close);
-        wake(&mut self.reader);
+        wake(self.reader.take());
     }
-}
-
-fn wake(waker: &mut Option<Waker>) {
-    waker.take().into_iter().for_each(Waker::wake);
 }
 
 /// The link's side of the table.
@@ -105,7 +101,7 @@ impl Streams {
         };
         if let Some(entry) = table.streams.get_mut(&id) {
             entry.unsent = entry.unsent.saturating_sub(frame.len());
-            wake(&mut entry.reader);
+            wake(entry.reader.take());
         }
         Poll::Ready(frame)
     }
@@ -142,7 +138,7 @@ impl Streams {
         }
         entry.held.set(held + MESSAGE_OVERHEAD + message.as_payload().len());
         entry.inbox.push_back(message);
-        wake(&mut entry.reader);
+        wake(entry.reader.take());
         if entry.held.bytes() > PAUSE_ABOVE && !entry.is_laggard && self.no_pause_until <= Instant::now() {
             self.pause = Some((id.into(), Box::pin(sleep(MAX_PAUSE))));
         }
@@ -196,7 +192,7 @@ impl Stream {
         entry.held.set(before - MESSAGE_OVERHEAD - message.as_payload().len());
         if (entry.held.bytes()..=before).contains(&RESUME_BELOW) {
             entry.is_laggard = false;
-            wake(&mut table.link);
+            wake(table.link.take());
         }
         Poll::Ready(Ok(message))
     }
@@ -221,7 +217,7 @@ impl Stream {
         if let Some(entry) = table.streams.get_mut(&self.id).filter(|entry| entry.close.is_none()) {
             entry.unsent += frame.len();
             table.outbox.push_back((self.id.clone(), frame));
-            wake(&mut table.link);
+            wake(table.link.take());
         }
     }
 }
@@ -232,7 +228,7 @@ impl Drop for Stream {
         if table.streams.remove(&self.id).is_some_and(|entry| entry.close.is_none()) {
             table.outbox.push_back((self.id.clone(), closing_frame(self.closing_kind, &self.id, &self.farewell)));
         }
-        wake(&mut table.link);
+        wake(table.link.take());
     }
 }
 

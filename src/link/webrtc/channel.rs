@@ -22,7 +22,7 @@ use tokio_util::task::TaskTracker;
 use webrtc::data_channel::DataChannelEvent;
 
 use super::peer::{Channel, SEND_BUFFER_LEN};
-use crate::exchange::{Budget, Charge, Socket};
+use crate::exchange::{Budget, Charge, Socket, wake};
 use crate::link::liveness::Meter;
 
 pub const MAX_MESSAGE_LEN: usize = 16 * 1024;
@@ -218,7 +218,7 @@ async fn settle(channel: &Channel, shared: &Shared) -> Infallible {
         let acknowledged = before.saturating_sub(channel.outstanding_bytes().await.unwrap_or(0));
         let state = &mut *shared.state.lock();
         state.set_in_flight(state.in_flight.saturating_sub(acknowledged));
-        state.writer.take().into_iter().for_each(Waker::wake);
+        wake(state.writer.take());
     }
 }
 

@@ -18,7 +18,7 @@ use super::peer::{Channel, Peer, create_channel};
 use super::records::sealed::DialFailure;
 use super::{CONTROL, DRAIN, SIGNALS, sdp};
 use crate::exchange::websocket::BRIEF_CLOSE;
-use crate::exchange::{Charge, ErrorName, Http1Client, Request, Response, Socket};
+use crate::exchange::{ErrorName, Http1Client, Request, Response, Socket};
 use crate::link::{Budgets, Ended, Goodbye, SendError, link_lost, spare_of};
 
 const LABEL: &str = "xrpc";
@@ -125,9 +125,6 @@ impl Sender {
         let reuses_channels = self.reuses_channels().await;
         if !self.is_open() {
             return Err(SendError::Unsent(Box::new(request)));
-        }
-        if request.body().as_whole().is_none() && !Charge::new(&self.channels.unsent).has_room() {
-            return Err(ErrorName::HostBusy.because("the queue for this host is full; nothing was sent").into());
         }
         // The client does not give back a request that it could not send.
         let spare = spare_of(&request).map(Box::new);

@@ -11,8 +11,9 @@ use super::{Admitted, Query, SeenToken, authenticate, check_link_rate, check_pol
 use crate::exchange::{ErrorName, Failure, Request, headers};
 use crate::identity::{BASE64, Did, DidKey, EXPIRY_LEEWAY, HighS};
 use crate::link::registration::{NONCE_METHOD, Nonce, Registration, SUBSCRIBE_METHOD, decode_nonce};
+use crate::relay::State;
+use crate::relay::forward::buffer;
 use crate::relay::turns::Lane;
-use crate::relay::{State, buffer};
 
 const BAD_NONCE: &str = "unknown or expired nonce";
 

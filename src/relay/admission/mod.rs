@@ -1,6 +1,9 @@
 //! Who gets a name: one policy for every kind of link, whatever proves the host.
 
 mod applicant;
+mod membership;
+mod nonce;
+pub mod spent;
 
 use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr};
@@ -8,22 +11,24 @@ use std::net::{IpAddr, Ipv4Addr};
 pub use applicant::{Applicant, issue_nonce};
 use http::request::Parts;
 
-use super::claims::Claims;
-use super::cluster::{self, Cluster};
-use super::membership::Membership;
-use super::nonce::Nonces;
+use self::membership::Membership;
+use self::nonce::Nonces;
+use self::spent::{SpendError, Spent};
+use super::cluster::Cluster;
+use super::domains::claims::Claims;
 use super::rate::{AddressRate, AddressShares};
-use super::spent::{SpendError, Spent};
 use super::turns::Lane;
-use super::{Settings, State, domains};
+use super::{Settings, State, cluster, domains};
 use crate::events;
 use crate::exchange::{ErrorName, Failure, headers};
 use crate::gate::Unverified;
-use crate::identity::{Did, DidKey, Label, Token, unix_time};
+use crate::identity::{Did, DidKey, Label, Token, before_fragment, unix_time};
 use crate::link::Goodbye;
 use crate::text::{excerpt, size};
 
 const MAX_AUDIENCES: usize = 16;
+/// How far a PDS's clock may be behind, for a token that it issues just after the relay has started.
+const CLOCK_SKEW_SECONDS: f64 = 5.0;
 const DEFAULT_BURST_SECONDS: u32 = 20;
 
 pub struct Admission {
@@ -194,8 +199,8 @@ pub async fn admit_peer(
     Ok(Query::default().admitted(token.issuer, address, membership))
 }
 
-/// Keeps a disabled host out, applies the allowlist to `did`, and else asks whether an operator owns the repo that `vouches` for it: by binding a
-/// key, or directly.
+/// A disabled `did` is refused and one on the allowlist passes. For any other, an operator must own the repo in
+/// `vouches`, and that repo must bind the key beside it, if there is one.
 async fn check_policy(
     relay: &State,
     did: &Did,
@@ -243,11 +248,11 @@ impl From<&Token<'_>> for SeenToken {
 impl SeenToken {
     async fn spend(&self, relay: &State) -> Result<(), Failure> {
         let spent = match &relay.cluster {
-            _ if self.expiry > unix_time() as u64 + cluster::SPENT_FOR.as_secs() => {
+            Some(_) if self.expiry > unix_time() as u64 + cluster::SPENT_FOR.as_secs() => {
                 return Err(refuse("the repo's token must expire within an hour"));
             }
             Some(cluster) => Box::pin(cluster.spend(&self.fingerprint)).await,
-            None if self.issued_at.is_some_and(|time| time < relay.admission.started) => {
+            None if self.issued_at.is_some_and(|time| time + CLOCK_SKEW_SECONDS < relay.admission.started) => {
                 return Err(refuse("the repo's token is older than the relay's start; try again with a new one"));
             }
             None => relay.admission.spent_tokens.spend(self.fingerprint, self.expiry, || unix_time() as u64),
@@ -284,7 +289,7 @@ fn check_rate(relay: &State, rate: &AddressRate, address: IpAddr) -> Result<(), 
 async fn authenticate<'t>(relay: &State, token: &'t str, method: &str) -> Result<Token<'t>, Failure> {
     let token = Token::parse(token, method, unix_time()).map_err(Unverified::from)?;
     let expected = &relay.admission.audience;
-    if !token.audiences.iter().any(|audience| audience.split('#').next() == Some(expected)) {
+    if !token.audiences.iter().any(|audience| before_fragment(audience) == expected) {
         let given = excerpt(&token.audiences.join(" "));
         return Err(
             ErrorName::AuthenticationRequired.because(format!("the token's aud must be {expected}, not {given}"))

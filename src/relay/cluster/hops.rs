@@ -15,7 +15,7 @@ use super::keys::tls_name;
 use crate::backoff::Backoff;
 use crate::exchange::{BodyError, Budget, Handler, Request, Response};
 use crate::link::{Budgets, h2, hop};
-use crate::relay::listener::Listener;
+use crate::relay::accept::listener::Listener;
 use crate::relay::{State, forward};
 use crate::text::causes;
 
@@ -54,7 +54,7 @@ async fn carry(
         let socket = cluster.keys.connector.connect(tls_name(id).try_into()?, socket).await?;
         let all = Budget::new(relay.settings.limits.max_total_unread);
         let budgets = Budgets { callbacks: all.clone(), requests: all.clone(), responses: all };
-        Ok::<_, BodyError>(h2::open(Box::new(socket), &budgets, true).await?)
+        Ok::<_, BodyError>(h2::open(Box::new(socket), &budgets).await?)
     };
     let (sender, mut driver) = timeout(CONNECT_DEADLINE, dial).await??;
     let sender = Arc::new(sender);

@@ -61,7 +61,9 @@ struct Mirror {
 
 impl Mirrors {
     pub(super) fn start(relay: &State) -> Self {
-        relay.hub.tap.get().into_iter().for_each(|tap| tap(None));
+        if let Some(tap) = relay.hub.tap.get() {
+            tap(None);
+        }
         relay.hub.report_all();
         Self(HashMap::new())
     }

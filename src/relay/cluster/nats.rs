@@ -13,9 +13,9 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use percent_encoding::percent_decode_str;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
-use super::directory::{self, Directory};
-use super::mirrors::{self, Mirrors};
-use super::{Cluster, SPENT_FOR, Shared};
+use super::directory::Directory;
+use super::mirrors::Mirrors;
+use super::{Cluster, SPENT_FOR, Shared, directory, mirrors};
 use crate::exchange::BodyError;
 use crate::relay::State;
 use crate::text::causes;
@@ -167,18 +167,19 @@ async fn follow(
         ))
     };
     let (mut lasting, mut entries, mut events, newest) = timeout(DEADLINE, open).await??;
-    let (mut mirrors, mut is_current, mut heard) = (Mirrors::start(relay), [false; 2], Instant::now());
-    let (mut own_beats, mut lasting_heard) = (0, Instant::now());
+    let mut mirrors = Mirrors::start(relay);
+    let (mut has_all_entries, mut heard, mut own_beats) = (false, Instant::now(), 0);
+    let (mut has_all_lasting, mut lasting_heard) = (false, Instant::now());
     directory.excuse_silence();
     loop {
         tokio::select! {
             entry = timeout_at(heard + BEAT_EVERY + DEADLINE, entries.try_next()) => {
                 let entry = entry??.ok_or("the watch ended")?;
-                directory.apply(relay, cluster, &entry.key, value_of(&entry), is_current[0]);
+                directory.apply(relay, cluster, &entry.key, value_of(&entry), has_all_entries);
                 own_beats += usize::from(entry.key.strip_prefix("nodes.") == Some(&cluster.id));
                 // `seen_current` rests on the server's count of what is pending. Order does not: only the first of this
                 // node's beats can be older than this connection.
-                (heard, is_current[0]) = (Instant::now(), entry.seen_current || own_beats >= 2);
+                (heard, has_all_entries) = (Instant::now(), entry.seen_current || own_beats >= 2);
                 if entry.key.starts_with("nodes.") {
                     for id in directory.forget_the_dead() {
                         stores.purge(&id).await?;
@@ -189,14 +190,14 @@ async fn follow(
             entry = lasting.try_next() => {
                 let entry = entry?.ok_or("the watch ended")?;
                 adopt(relay, cluster, &entry)?;
-                (lasting_heard, is_current[1]) = (Instant::now(), entry.revision >= newest);
+                (lasting_heard, has_all_lasting) = (Instant::now(), entry.revision >= newest);
             }
-            () = sleep_until(lasting_heard + DEADLINE), if !is_current[1] => return Err("a watch has stalled".into()),
+            () = sleep_until(lasting_heard + DEADLINE), if !has_all_lasting => return Err("a watch has stalled".into()),
             message = events.next() => {
                 mirrors.apply(relay, &message.ok_or("the subscription ended")?.payload);
             }
         }
-        if is_current == [true; 2] && cluster.is_degraded() {
+        if has_all_entries && has_all_lasting && cluster.is_degraded() {
             *cluster.stores.write() = Some(stores.clone());
             cluster.has_joined.store(true, Relaxed);
             tracing::info!(node = cluster.id, "joined the cluster");

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::atproto::Repos;
 use crate::identity::{Did, StrongRef};
-use crate::trust::Denial;
+use crate::trust::{Denial, refused};
 
 pub const COLLECTION: &str = "com.publicdomainrelay.temp.ingress.webRTC";
 pub const LISTEN_RKEY: &str = "webrtc";
@@ -93,28 +93,24 @@ impl References {
             return refused("ingress has more than 8 references");
         }
         if self.ingress.iter().any(|it| it.uri.repo() != author || it.uri.collection() != COLLECTION) {
-            return refused(&format!("each ingress reference must be a {COLLECTION} record in {author}"));
+            return refused(format!("each ingress reference must be a {COLLECTION} record in {author}"));
         }
         for reference in &self.ingress {
             let record = repos.get(&reference.uri).await.map_err(|error| Denial::unreadable(&reference.uri, error))?;
             let Some(record) = record.filter(|record| record.cid == reference.cid).map(|record| record.value) else {
-                return refused(&format!("{} has been changed or deleted", reference.uri));
+                return refused(format!("{} has been changed or deleted", reference.uri));
             };
             if record["kind"] != "webrtc" || record["mode"] != mode {
                 continue;
             } else if record["peer"] != peer.as_str() {
-                return refused(&format!("the {mode}'s peer is not {peer}"));
+                return refused(format!("the {mode}'s peer is not {peer}"));
             }
             let session = Session::deserialize(&record).ok().filter(|it| (1..=64).contains(&it.session.len()));
             let found = session.zip(record["sdp"].as_str().map(str::to_owned));
-            return found.map_or_else(|| refused(&format!("the {mode} needs an id, a session and an sdp")), Ok);
+            return found.map_or_else(|| refused(format!("the {mode} needs an id, a session and an sdp")), Ok);
         }
-        refused(&format!("ingress names no {mode}"))
+        refused(format!("ingress names no {mode}"))
     }
-}
-
-fn refused<T>(reason: &str) -> Result<T, Denial> {
-    Err(Denial::Refused(reason.into()))
 }
 
 #[cfg(test)]
