@@ -58,7 +58,7 @@ pub(crate) fn is_localhost(name: &str) -> bool {
 pub(crate) enum AddressError {
     #[error("the address is not public")]
     NotPublic,
-    #[error("only https is allowed")]
+    #[error("only https is allowed without --allow-private-addresses")]
     NotHttps,
     #[error("the name does not resolve")]
     NoSuchName(#[source] std::io::Error),

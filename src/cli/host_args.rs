@@ -22,7 +22,7 @@ pub struct HostArgs {
     /// The kind of link: auto, h2, json or webrtc. auto takes h2, and falls back to json
     #[arg(long, value_name = "KIND", default_value = "auto", value_parser = transport)]
     transport: std::option::Option<Transport>,
-    /// Also accept tokens addressed to this DID, such as your repo's; only verified callbacks then arrive
+    /// Also accept tokens addressed to this DID, such as your repo's; callbacks must then verify, while other paths stay open
     #[arg(long, value_name = "DID", value_parser = Did::without_fragment)]
     audience: Vec<Did>,
     /// Serve this custom domain too, whose _xrpc TXT record holds this host's did:key

@@ -102,14 +102,16 @@ async fn by_qr(sign_in: &SignIn, args: &Args) -> Result<Credentials> {
 }
 
 fn read_password(file: Option<&Path>) -> Result<String> {
-    let text = match file {
-        Some(path) => files::read_text(path)?,
+    let password = match file {
+        Some(path) => files::read_text(path)?.trim().to_owned(),
         None if std::io::stdin().is_terminal() => {
             rpassword::prompt_password("app password: ").context("cannot read the password")?
         }
-        None => files::read_text_from(std::io::stdin(), MAX_PASSWORD_LEN).context("cannot read standard input")?,
+        None => files::read_text_from(std::io::stdin(), MAX_PASSWORD_LEN)
+            .context("cannot read standard input")?
+            .trim()
+            .to_owned(),
     };
-    let password = text.trim();
     ensure!(!password.is_empty(), "the password is empty");
-    Ok(password.to_owned())
+    Ok(password)
 }

@@ -12,7 +12,7 @@ use crate::atproto::is_localhost;
 use crate::exchange::{headers, respond};
 use crate::gate::Callback;
 use crate::host::{Event, Host};
-use crate::identity::SecretKey;
+use crate::identity::{Did, SecretKey};
 use crate::text::{causes, excerpt};
 use crate::tls::Roots;
 use crate::{Request, Transport};
@@ -61,12 +61,19 @@ pub struct Doctor {
     relay: RelayUrl,
     key: SecretKey,
     roots: Roots,
+    repo: Option<Did>,
 }
 
 impl Doctor {
     /// `key` is registered for a moment on each kind of link.
     pub fn new(relay: RelayUrl, key: SecretKey, roots: Roots) -> Self {
-        Self { relay, key, roots }
+        Self { relay, key, roots, repo: None }
+    }
+
+    /// Names the repo that binds the key, for a relay that admits hosts by their operator.
+    #[must_use]
+    pub fn repo(self, repo: Did) -> Self {
+        Self { repo: Some(repo), ..self }
     }
 
     /// All checks, in the order in which they build on each other.
@@ -101,7 +108,7 @@ impl Doctor {
             Check::Dns => format!("Add a DNS record for *.{hostname} that leads to the relay."),
             Check::Certificate => format!("Give the relay, or its proxy, a certificate and a route for *.{hostname}."),
             Check::Link(_) if symptom.contains("allowlist") => {
-                "Run this with the --key of a host that the relay admits.".into()
+                "Run this with the --key of a host that the relay admits, and any --repo.".into()
             }
             Check::Link(Transport::Json) => "Let the proxy pass WebSockets, and keep the Host header.".into(),
             Check::Link(Transport::H2) => {
@@ -167,7 +174,13 @@ impl Doctor {
 
     async fn round_trip(&self, transport: Transport) -> Result<String, String> {
         let (sender, mut events) = mpsc::channel(1);
-        let host = Host::new(self.relay.clone(), self.key.clone()).roots(self.roots.clone()).transport(transport);
+        let host = self
+            .repo
+            .iter()
+            .cloned()
+            .fold(Host::new(self.relay.clone(), self.key.clone()), Host::repo)
+            .roots(self.roots.clone())
+            .transport(transport);
         let host = host.verified_only().on_event(move |event| _ = sender.try_send(event));
         let name_caller = async |request: Request| {
             let caller = request.headers().get(headers::RELAY_CALLER).map(|it| it.as_bytes().to_vec());

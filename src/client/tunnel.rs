@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_websockets::{ClientBuilder, Limits, Message, WebSocketStream};
 use url::Url;
 
+use crate::exchange::websocket::MAX_UNSENT_PONGS;
 use crate::exchange::{Socket, websocket};
 use crate::text::{causes, excerpt};
 use crate::tls::Roots;
@@ -25,8 +26,6 @@ pub(crate) const HALF_CLOSE: &str = "halfClose=true";
 /// The most that deployed hosts send at once.
 const CHUNK_LEN: usize = 64 * 1024;
 const MAX_MESSAGE_LEN: usize = 4 << 20;
-/// Each ping queues a pong, so a peer that does not read is not read either after this many.
-const MAX_UNSENT_PONGS: usize = 256;
 /// Longer than a relay waits for a host to return and then to answer.
 const OPEN_DEADLINE: Duration = Duration::from_secs(45);
 /// TCP does not say whether a target that has stopped sending still reads, so typed input is forwarded until it pauses.

@@ -3,10 +3,17 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use bytes::Bytes;
 
 const MODEST_FRACTION: usize = 16;
+const SLOWEST_BYTES_PER_SECOND: usize = 64 * 1024;
+
+/// How much longer a message may take to arrive, for the bytes that it holds already.
+pub(crate) fn time_earned(bytes: usize) -> Duration {
+    Duration::from_secs((bytes / SLOWEST_BYTES_PER_SECOND) as u64)
+}
 
 /// A number of bytes to share. One host's budget also draws on the whole relay's.
 #[derive(Debug)]

@@ -10,7 +10,7 @@ pub(crate) mod websocket;
 
 pub(crate) use body::Takeover;
 pub use body::{Body, BodyError};
-pub(crate) use budget::{Budget, Charge};
+pub(crate) use budget::{Budget, Charge, time_earned};
 use bytes::Bytes;
 pub use failure::{ErrorName, Failure};
 use http::StatusCode;

@@ -16,6 +16,8 @@ const MAX_REASON_LEN: usize = 123;
 pub const BRIEF_CLOSE: Duration = Duration::from_secs(2);
 /// For a peer that may still be reading a long backlog, which hanging up could destroy.
 pub const PATIENT_CLOSE: Duration = Duration::from_secs(30);
+/// Each ping queues a pong, so a peer that does not read is not read either after this many.
+pub const MAX_UNSENT_PONGS: usize = 256;
 
 /// A well-formed request to open a WebSocket.
 pub struct Handshake(HeaderValue);

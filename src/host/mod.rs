@@ -104,7 +104,7 @@ impl Host {
         Self { transport: Some(transport), ..self }
     }
 
-    /// Lets only verified callbacks reach the handler, each with its issuer in `x-relay-caller`.
+    /// Lets a callback reach the handler only if it is verified, with its issuer in `x-relay-caller`. Other paths stay open.
     #[must_use]
     pub fn verified_only(self) -> Self {
         let own = self.key.did_key().into();

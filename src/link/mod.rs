@@ -135,10 +135,12 @@ impl Goodbye {
     pub const TOKEN_EXPIRED: Self = Self { code: 1008, reason: "service auth token expired" };
     pub const REVOKED: Self =
         Self { code: 1008, reason: "the host's association or key binding is revoked; see keyrelay associate check" };
-    pub const UNCHECKED: Self =
-        Self { code: 1008, reason: "the records of the host's association have been unreadable for too long" };
+    pub const UNCHECKED: Self = Self {
+        code: 1008,
+        reason: "the records of the host's association have been unreadable for too long; try again later",
+    };
     pub const TOO_LARGE: Self = Self { code: 1009, reason: "a message is over the size limit" };
-    pub const TOO_SLOW: Self = Self { code: 1008, reason: "a message took too long to arrive" };
+    pub const TRICKLED: Self = Self { code: 1013, reason: "a message took too long to arrive" };
     pub const SILENT: Self = Self { code: 1011, reason: "the peer stopped answering pings" };
     pub const OVERLOADED: Self = Self { code: 1013, reason: "no room is left for what this link sends" };
 }
@@ -150,6 +152,8 @@ pub(crate) enum Ended {
     Here(Goodbye),
     #[error("the peer closed the link ({})", format!("{code} {reason}").trim_end())]
     There { code: u16, reason: String },
+    #[error("the peer closed the link{}{}", if .0.is_empty() { "" } else { ": " }, .0)]
+    Closed(String),
     #[error("the link broke: {0}")]
     Broken(String),
 }

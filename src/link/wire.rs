@@ -9,22 +9,20 @@ use futures_util::{SinkExt, StreamExt};
 use tokio::time::Instant;
 use tokio_websockets::{ClientBuilder, Limits, Message, ServerBuilder, WebSocketStream};
 
-use crate::exchange::{Charge, Socket, websocket};
+use crate::exchange::websocket::MAX_UNSENT_PONGS;
+use crate::exchange::{Charge, Socket, time_earned, websocket};
 use crate::link::liveness::{self, Metered, Pulse, Silence};
 use crate::link::{Ended, Goodbye};
 use crate::text::excerpt;
 
 /// A frame cannot be withdrawn once it is in a batch, so batches are no larger than pays off.
 const BATCH_LEN: usize = 96 * 1024;
-/// Each ping queues a pong, which a peer that does not read could pile up.
-const MAX_UNSENT_PONGS: u16 = 256;
 /// The header and mask of a host's ping or pong.
 const CONTROL_OVERHEAD: usize = 6;
 /// A smaller part of a message is not worth counting.
 const UNCHARGED_LEN: usize = 64 * 1024;
-/// A counted message has this long to arrive, and another second for each [`BYTES_PER_SECOND`].
+/// A counted message has this long to arrive, besides the time that its size earns.
 const ARRIVAL_ALLOWANCE: Duration = Duration::from_secs(60);
-const BYTES_PER_SECOND: usize = 64 * 1024;
 
 /// What one end does with text and binary messages.
 pub trait End {
@@ -39,7 +37,7 @@ pub struct Wire {
     socket: WebSocketStream<Metered>,
     pub pulse: Pulse,
     needs_flush: bool,
-    unsent_pongs: u16,
+    unsent_pongs: usize,
     /// How many of the bytes read belong to finished messages.
     bytes_finished: u64,
     /// For the message that is still arriving.
@@ -126,9 +124,9 @@ impl Wire {
             return Poll::Pending;
         }
         // A trickle would hold the room for ever. The pulse wakes this task if nothing else does.
-        let earned = ARRIVAL_ALLOWANCE + Duration::from_secs((excess / BYTES_PER_SECOND) as u64);
+        let earned = ARRIVAL_ALLOWANCE + time_earned(excess);
         if self.arriving_since.get_or_insert_with(Instant::now).elapsed() > earned {
-            return Poll::Ready(Ended::Here(Goodbye::TOO_SLOW));
+            return Poll::Ready(Ended::Here(Goodbye::TRICKLED));
         }
         if charge.has_room() { Poll::Pending } else { Poll::Ready(Ended::Here(Goodbye::OVERLOADED)) }
     }
@@ -230,7 +228,7 @@ mod tests {
             }
         });
         let ended = std::future::poll_fn(|cx| wire.poll_run(cx, &mut Silent)).await;
-        assert!(matches!(ended, Ended::Here(Goodbye::TOO_SLOW)), "{ended}");
+        assert!(matches!(ended, Ended::Here(Goodbye::TRICKLED)), "{ended}");
         assert!((60..75).contains(&started.elapsed().as_secs()));
     }
 

@@ -184,7 +184,7 @@ pub struct Limits {
     /// Requests queued for all hosts together
     #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = size)]
     pub max_total_queue: usize,
-    /// Answers and streams per json host that callers have not read yet
+    /// Answers and streams per host that callers have not read yet
     #[arg(long, value_name = "SIZE", default_value = "128MiB", value_parser = size)]
     pub max_host_unread: usize,
     /// Answers and streams of all hosts together that callers have not read yet

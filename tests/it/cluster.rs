@@ -179,3 +179,19 @@ async fn a_declaration_made_while_nats_was_away_outranks_the_older_one_and_its_g
     }
     newer.ask(json!({"type": "declare", "event": "f"}), "declared").await.map(drop)
 }
+
+#[tokio::test]
+#[ignore = "needs nats-server"]
+async fn a_bucket_that_forgets_too_soon_is_mended_and_keeps_its_entries() -> Result<()> {
+    let nats = Nats::start().await?;
+    let first = node(&nats, |_| {}).await?;
+    let _host = first.deployed_host(&[]).await?;
+    let context = async_nats::jetstream::new(async_nats::connect(nats.address.to_string()).await?);
+    let spent = async || anyhow::Ok(context.get_stream("KV_keyrelay_localhost_spent_v1").await?.cached_info().clone());
+    let made = spent().await?.config;
+    context.update_stream(async_nats::jetstream::stream::Config { max_age: ms(600_000), ..made.clone() }).await?;
+    node(&nats, |_| {}).await?;
+    let mended = spent().await?;
+    assert_eq!((mended.config, mended.state.messages), (made, 1));
+    Ok(())
+}

@@ -302,6 +302,16 @@ async fn hosts_that_arrive_together_fetch_each_record_once() -> Result<()> {
 }
 
 #[tokio::test]
+async fn doctor_passes_with_a_bound_key_and_its_repo() -> Result<()> {
+    let (relay, file) = (operated_relay(ms(60_000)).await?, tempfile::NamedTempFile::new()?);
+    Market(&relay.directory).claim(OPERATOR, CLAIM_RKEY);
+    std::fs::write(&file, Market(&relay.directory).bound_key(SUBJECT).to_jwk())?;
+    let doctor = format!("doctor --relay {} --key {}", relay.url(), file.path().display());
+    assert!(crate::commands::finished(&doctor, 1).await?.out().contains("--repo"));
+    crate::commands::finished(&format!("{doctor} --repo {SUBJECT}"), 0).await.map(drop)
+}
+
+#[tokio::test]
 async fn a_repos_own_token_admits_one_deployed_host_in_either_spelling() -> Result<()> {
     let relay = operated_relay(ms(60_000)).await?;
     Market(&relay.directory).claim(OPERATOR, CLAIM_RKEY);
@@ -346,7 +356,10 @@ async fn a_link_of_any_kind_is_told_when_its_association_is_revoked() -> Result<
         let mut host = RunningHost::connect(host, crate::host::hello).await?;
         relay.directory.delete(&claim);
         let event = soon(host.events.recv()).await?;
-        assert!(matches!(&event, Some(Event::Disconnected { reason, .. }) if reason.contains("revoked")), "{event:?}");
+        assert!(
+            matches!(&event, Some(Event::Disconnected { reason, .. }) if reason.contains("revoked") && reason.starts_with("the peer closed") && !reason.contains('"')),
+            "{event:?}"
+        );
         assert!(
             matches!(soon(&mut host.stop.task.0).await??, Err(HostError::Refused(reason)) if reason.contains("no claim"))
         );

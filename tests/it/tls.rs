@@ -97,6 +97,39 @@ async fn certificates_change_under_a_live_link_and_callers_may_speak_http2() -> 
 }
 
 #[tokio::test]
+async fn an_answer_that_an_http2_caller_leaves_unread_is_not_charged_for_ever() -> Result<()> {
+    let key = new_key();
+    let files = Files::new(&key)?;
+    let relay = TestRelay::with(|it| {
+        (it.tls_cert_file, it.tls_key_file) = (Some(files.chain.clone()), Some(files.key.clone()));
+        it.timeouts.idle_timeout = ms(1000);
+    })
+    .await?;
+    let url = format!("https://localhost:{}", relay.address.port());
+    let host = Host::new(url.parse().unwrap(), key.clone()).roots(Roots::default().with_file(&files.chain)?);
+    let _host = RunningHost::connect(host.transport(keyrelay::Transport::Json), async |request: Request| {
+        respond(StatusCode::OK, "a".repeat(request.uri().path()[1..].parse().unwrap()))
+    })
+    .await?;
+    let socket = files.connector()?(&relay).await?;
+    let (mut caller, connection) =
+        h2::client::Builder::new().initial_window_size(10).handshake::<_, bytes::Bytes>(socket).await?;
+    let _connection = Task::spawn(connection);
+    let mut get = |len: usize| {
+        let request = http::Request::get(format!("https://{}/{len}", name_of(&key))).body(()).unwrap();
+        caller.send_request(request, true).unwrap().0
+    };
+    let _unread = (get(100_000).await?, get(1_000_000).await?);
+    assert!(relay.metric("keyrelay_queued_bytes").await >= 1_100_000.0);
+    until("the charges to end", async || {
+        // It keeps the connection in use.
+        assert_eq!(get(1).await.unwrap().status(), 200);
+        relay.metric("keyrelay_queued_bytes").await == 0.0
+    })
+    .await
+}
+
+#[tokio::test]
 async fn a_bad_certificate_or_key_stops_the_start() -> Result<()> {
     let (one, other) = (Files::new(&new_key())?, Files::new(&new_key())?);
     for (chain, key, cause) in [

@@ -45,6 +45,7 @@ export { RefusedError };
  * @property {"auto" | "webrtc" | "json"} [transport] `auto`, the default, prefers WebRTC.
  * @property {string[]} [audiences] The DIDs that a callback's token may be for; by default the
  *   key's own. With none, callbacks that the relay cannot judge arrive too, unstamped.
+ * @property {string} [repo] The repo that binds the key, for a relay that admits by operator.
  * @property {string} [relayHostname] The relay's `--hostname`, if `relay` uses another name.
  * @property {number} [webrtcRetryMs] How long `auto` first stays on json before it tries WebRTC
  *   again; 30 s by default.
@@ -145,8 +146,9 @@ class Dialer {
     const answer = (incoming) => callHandler(handler, incoming);
     this.#transport = transport;
     this.#linkOptions = { relay, answer, signal, deadlineMs: OPEN_DEADLINE_MS };
+    const claims = { audiences: options.audiences ?? [key.did], repo: options.repo };
     /** @param {AbortSignal} until */
-    this.#register = (until) => register(relay, key, options.audiences ?? [key.did], until);
+    this.#register = (until) => register(relay, key, claims, until);
     this.#retryMs = this.#firstRetryMs = webrtcRetryMs;
   }
 

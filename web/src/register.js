@@ -119,11 +119,11 @@ export async function pause(ms, signal) {
  *
  * @param {Relay} relay
  * @param {Key} key
- * @param {string[]} audiences
+ * @param {{ audiences: string[], repo?: string }} claims
  * @param {AbortSignal} signal
  * @returns {Promise<URLSearchParams>} The query that opens one link.
  */
-export async function register(relay, key, audiences, signal) {
+export async function register(relay, key, { audiences, repo }, signal) {
   const { response, text } = await post(new URL(`/xrpc/${NONCE_METHOD}`, relay.url), {
     headers: {
       authorization: `Bearer ${await key.token(relay.did, NONCE_METHOD)}`,
@@ -150,6 +150,7 @@ export async function register(relay, key, audiences, signal) {
     ["did", key.did],
     ["service_auth", await key.token(relay.did, SUBSCRIBE_METHOD)],
     ...audiences.map((did) => ["audience", did]),
+    ...(repo ? [["repo", repo]] : []),
   ]);
 }
 

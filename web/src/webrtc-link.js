@@ -10,7 +10,7 @@ import { RefusedError, post, unexpected } from "./register.js";
 /** Browsers take up to 30 s more to go from `disconnected` to `failed`. */
 const DISCONNECTED_MS = 3000;
 /** Twice the requests that a relay sends one host at once, to leave room for idle channels. */
-const MAX_CHANNELS = 2048;
+const MAX_CHANNELS = 4096;
 const HIGH_WATER_BYTES = 256 * 1024;
 const LOW_WATER_BYTES = 64 * 1024;
 /** What either side may have outstanding on a channel. Its reader returns credit in quarters. */

@@ -242,3 +242,8 @@ test("tabs that race to make the key get the same one", async (t) => {
   const dids = await Promise.all(pages.map((page) => page.evaluate(race)));
   assert.equal(new Set(dids.flat()).size, 1);
 });
+
+test("the relay is told the host's repo", async (t) => {
+  const page = await blankPage(await newProfile(t, browser), relay);
+  await assert.rejects(page.evaluate(startHost, { repo: "nobody" }), /repo is not a DID/);
+});

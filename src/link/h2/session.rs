@@ -12,6 +12,7 @@ use super::inbound::{Inbound, NARROW_WINDOW, WIDE_WINDOW};
 use crate::exchange::{Charge, Socket};
 use crate::link::liveness::{self, Pulse, Silence};
 use crate::link::{Ended, Goodbye};
+use crate::text::excerpt;
 
 const NARROW_ABOVE: usize = 48 << 20;
 const WIDEN_BELOW: usize = 24 << 20;
@@ -82,5 +83,12 @@ impl Session {
 }
 
 pub fn ended(result: Result<(), h2::Error>) -> Ended {
-    Ended::Broken(result.map_or_else(|error| error.to_string(), |()| "the connection closed".to_owned()))
+    match result {
+        Ok(()) => Ended::Closed(String::new()),
+        // `h2` gives the relay's reason only as part of this text.
+        Err(error) => match error.to_string().split_once(" (b\"").filter(|_| error.is_go_away() && error.is_remote()) {
+            Some((_, reason)) => Ended::Closed(excerpt(reason.trim_end_matches("\")"))),
+            None => Ended::Broken(error.to_string()),
+        },
+    }
 }

@@ -44,7 +44,7 @@ impl Bridge {
         let close = ended.await.unwrap_or_else(|ended| match ended {
             Ended::There { code, reason } => Close { code, reason },
             Ended::Here(goodbye) => Close::new(goodbye.code, goodbye.reason),
-            Ended::Broken(_) => Close::new(1011, "the connection broke"),
+            Ended::Closed(_) | Ended::Broken(_) => Close::new(1011, "the connection broke"),
         });
         if self.is_at_host {
             self.stream.farewell = close.clone();

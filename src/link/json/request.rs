@@ -159,7 +159,7 @@ mod tests {
 
     #[test]
     fn a_hash_in_a_path_cuts_nothing_off() {
-        let frame = Frame::parse(r#"{"params": {"q": "1"}}"#).unwrap();
+        let frame = Frame::parse(r#"{"$type": "", "params": {"q": "1"}}"#).unwrap();
         assert_eq!(decode_head("/a#b", &frame).unwrap().uri(), "/a%23b?q=1");
         assert!(decode_head("#/", &frame).is_err());
     }

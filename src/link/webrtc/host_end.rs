@@ -89,7 +89,7 @@ impl HostEnd {
         let dismissal = async {
             let mut reason = String::new();
             channel::closed(&control, |text| reason = excerpt(&String::from_utf8_lossy(text))).await;
-            Ended::Broken(format!("the relay closed it: {reason}"))
+            Ended::Closed(reason)
         };
         let ended = tokio::select! {
             biased;

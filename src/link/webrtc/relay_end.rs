@@ -182,7 +182,7 @@ impl Driver {
         };
         let ended = tokio::select! {
             told = goodbye => Ended::Here(told.unwrap_or(Goodbye::SHUTDOWN)),
-            Some(()) = OptionFuture::from(control.as_ref().map(|control| channel::closed(control, on_signal))) => Ended::Broken("the control channel closed".into()),
+            Some(()) = OptionFuture::from(control.as_ref().map(|control| channel::closed(control, on_signal))) => Ended::Closed(String::new()),
             _ = ended.run_until_cancelled(refuse_channels) => Ended::Broken("the peer connection ended".into()),
         };
         if let (Ended::Here(goodbye), Some(control)) = (&ended, &self.control) {

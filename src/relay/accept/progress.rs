@@ -7,7 +7,7 @@ use http_body::Body as _;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
-use super::stall::{Direction, PIECE_LEN, Watch};
+use super::stall::{COPY_LEN, Direction, PIECE_LEN, Watch};
 use crate::exchange::{Body, Observer, Request, Response, Takeover};
 use crate::relay::Timeouts;
 
@@ -64,7 +64,7 @@ impl Progress {
         let mut state = self.state();
         state.open += 1;
         (state.phase, state.is_http10) = (Phase::Busy, version == Version::HTTP_10);
-        OpenRequest { progress: self.clone(), upload: None }
+        OpenRequest { progress: self.clone(), version, upload: None }
     }
 
     fn watch(&self, watch: Watch) {
@@ -111,6 +111,7 @@ impl Observer for Progress {
 
 pub struct OpenRequest {
     progress: Progress,
+    version: Version,
     /// It may pause for as long as the answer goes on.
     upload: Option<Watch>,
 }
@@ -120,12 +121,15 @@ impl OpenRequest {
         if let Some(takeover) = response.body_mut().take_takeover() {
             self.progress.state().takeover = Some(takeover);
         }
-        if response.body().as_whole().is_none_or(|body| body.len() > PIECE_LEN) {
-            let progress = self.progress.clone();
-            // As a stream, even a whole body keeps its guard.
-            *response.body_mut() = Body::stream(std::mem::take(response.body_mut())).holding(self);
-            progress.watch(Watch::new(response.body_mut(), Direction::Download));
-        }
+        let direction = match response.body().as_whole() {
+            Some(body) if self.version == Version::HTTP_2 && body.len() > COPY_LEN => Direction::DownloadInCopies,
+            Some(body) if body.len() <= PIECE_LEN => return response,
+            _ => Direction::Download,
+        };
+        let progress = self.progress.clone();
+        // As a stream, even a whole body keeps its guard.
+        *response.body_mut() = Body::stream(std::mem::take(response.body_mut())).holding(self);
+        progress.watch(Watch::new(response.body_mut(), direction));
         response
     }
 }

@@ -15,11 +15,16 @@ use crate::exchange::{Body, BodyError, wake};
 
 /// Each piece that is asked for is a sign of life, so a slow reader of one large frame gives some too.
 pub const PIECE_LEN: usize = 256 * 1024;
+/// One HTTP/2 frame. An answer of this size is not charged.
+pub const COPY_LEN: usize = 16 * 1024;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Direction {
     Upload,
     Download,
+    /// An answer in memory, on HTTP/2. hyper keeps the last piece of a stream that stands still, and a slice would
+    /// keep the whole answer charged to its host.
+    DownloadInCopies,
 }
 
 struct Flow {
@@ -37,7 +42,7 @@ pub struct Watch(Weak<Mutex<Flow>>);
 
 impl Watch {
     pub fn new(body: &mut Body, direction: Direction) -> Self {
-        let (waiting_since, rest) = ((direction == Direction::Download).then(Instant::now), Bytes::new());
+        let (waiting_since, rest) = ((direction != Direction::Upload).then(Instant::now), Bytes::new());
         let flow = Flow { body: Some(std::mem::take(body)), rest, direction, waiting_since, reader: None };
         let flow = Arc::new(Mutex::new(flow));
         let watch = Self(Arc::downgrade(&flow));
@@ -74,7 +79,11 @@ impl Flow {
                 None => return Poll::Ready(None),
             }
         }
-        Poll::Ready(Some(Ok(Frame::data(self.rest.split_to(self.rest.len().min(PIECE_LEN))))))
+        let mut take = |max_len| self.rest.split_to(self.rest.len().min(max_len));
+        Poll::Ready(Some(Ok(Frame::data(match self.direction {
+            Direction::DownloadInCopies => Bytes::copy_from_slice(&take(COPY_LEN)),
+            _ => take(PIECE_LEN),
+        }))))
     }
 }
 
@@ -86,7 +95,7 @@ impl http_body::Body for Watched {
         let flow = &mut *self.0.lock();
         let piece = flow.poll_piece(cx);
         flow.waiting_since = match (flow.direction, piece.is_ready()) {
-            (Direction::Download, true) => Some(Instant::now()),
+            (Direction::Download | Direction::DownloadInCopies, true) => Some(Instant::now()),
             (Direction::Upload, false) => flow.waiting_since.or_else(|| Some(Instant::now())),
             _ => None,
         };

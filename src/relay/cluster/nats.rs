@@ -68,7 +68,11 @@ impl Stores {
                 deny_delete: true,
                 ..Config::default()
             };
-            context.get_or_create_stream(stream).await?;
+            let found = context.get_or_create_stream(stream).await?.cached_info().config.clone();
+            if found.max_age != max_age {
+                // A bucket that forgets too soon would let a spent token work again.
+                context.update_stream(Config { max_age, ..found }).await?;
+            }
             Ok::<_, BodyError>(context.get_key_value(bucket).await?)
         };
         Ok(Self {

@@ -8,12 +8,9 @@ use http_body::{Body as _, Frame};
 use http_body_util::BodyExt;
 use tokio::time::{Instant, timeout_at};
 
-use crate::exchange::{Body, BodyError, Budget, Charge, ErrorName, Failure, Request};
+use crate::exchange::{Body, BodyError, Budget, Charge, ErrorName, Failure, Request, time_earned};
 use crate::relay::State;
 use crate::text::size;
-
-/// Each this many bytes earn a body another second.
-const BYTES_PER_SECOND: u64 = 64 * 1024;
 
 /// Refuses a body that is announced as too large, before any of it is read.
 pub fn check_declared(body: &Body, max_len: usize) -> Result<(), Failure> {
@@ -74,7 +71,7 @@ async fn next_frame(
     allowance: Duration,
     len: usize,
 ) -> Result<Option<Result<Frame<Bytes>, BodyError>>, Failure> {
-    let earned = started + Duration::from_secs(len as u64 / BYTES_PER_SECOND);
+    let earned = started + time_earned(len);
     let deadline = if len == 0 { started } else { earned.min(Instant::now()) } + allowance;
     let late = |_| ErrorName::RequestTimeout.because("the request's body came too slowly");
     timeout_at(deadline, body.frame()).await.map_err(late)

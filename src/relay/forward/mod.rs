@@ -7,7 +7,7 @@ mod upload;
 use std::sync::Arc;
 
 use futures_util::future::OptionFuture;
-use http::Method;
+use http::{HeaderMap, Method};
 use tokio::time::{Instant, timeout};
 
 use self::upload::Upload;
@@ -17,9 +17,10 @@ use super::registry::Slot;
 use super::turns::Lane;
 use super::{State, Timeouts};
 use crate::exchange::{Charge, ErrorName, Failure, Request, Response, headers};
-use crate::gate::{Callback, attested};
+use crate::gate::{Callback, Credential, attested};
 use crate::identity::Label;
 use crate::link::{Link, SendError, Transport};
+use crate::relay::admission::Admitted;
 
 pub async fn answer(peer: &Peer, label: &str, mut request: Request) -> Response {
     let relay = &peer.relay;
@@ -28,7 +29,7 @@ pub async fn answer(peer: &Peer, label: &str, mut request: Request) -> Response 
     header_rules::prepare_request(&mut request, peer);
     let preflight = (request.method() == Method::OPTIONS).then(|| Box::new(headers::preflight(request.headers())));
     let outcome = match callback {
-        Ok(callback) => deliver(relay, label, callback, Sender::Caller(peer), request).await,
+        Ok(callback) => deliver(relay, label, callback, Source::Caller(peer), request).await,
         Err(failure) => Err(failure),
     };
     relay.feed.publish(|| record.describe(label, outcome.as_ref().map(Response::status)));
@@ -45,11 +46,11 @@ pub async fn answer(peer: &Peer, label: &str, mut request: Request) -> Response 
 
 /// A request that has passed the gate of another node, under the policy of the link here that began at `since`.
 pub async fn from_node(relay: &Arc<State>, label: &str, since: u64, request: Request) -> Result<Response, Failure> {
-    deliver(relay, label, Callback::of(&request)?, Sender::Node { since }, request).await
+    deliver(relay, label, Callback::of(&request)?, Source::Node { since }, request).await
 }
 
 #[derive(Clone, Copy)]
-enum Sender<'a> {
+enum Source<'a> {
     Caller(&'a Peer),
     Node { since: u64 },
 }
@@ -58,7 +59,7 @@ async fn deliver(
     relay: &Arc<State>,
     label: &str,
     callback: Option<Callback>,
-    sender: Sender<'_>,
+    source: Source<'_>,
     mut request: Request,
 ) -> Result<Response, Failure> {
     let (limits, timeouts) = (&relay.settings.limits, &relay.settings.timeouts);
@@ -66,16 +67,13 @@ async fn deliver(
     if host.is_none() && Label::parse(label).is_none() {
         return Err(not_found());
     }
-    let (credential, hop) = match (sender, callback) {
-        (Sender::Caller(peer), Some(callback)) => {
+    let (credential, hop) = match (source, callback) {
+        (Source::Caller(peer), Some(callback)) => {
             buffer::check_declared(request.body(), limits.max_callback_body)?;
-            let checked = relay.gate.check(callback, request.headers(), || relay.turns.wait(*peer.lane.lock())).await;
-            *peer.lane.lock() =
-                if checked.as_ref().is_ok_and(|it| it.is_verified()) { Lane::Passed } else { Lane::Failed };
-            (Some(checked?), None)
+            (Some(check_token(peer, callback, request.headers()).await?), None)
         }
-        (Sender::Caller(_), None) => (None, None),
-        (Sender::Node { since }, _) => (None, Some(since)),
+        (Source::Caller(_), None) => (None, None),
+        (Source::Node { since }, _) => (None, Some(since)),
     };
     // Callers take a 404 as final, and a host may yet come.
     let absent = || if callback.is_some() { offline() } else { not_found() };
@@ -101,22 +99,10 @@ async fn deliver(
         };
         let session = &*in_use.0;
         if let Some(credential) = &credential
-            && stamped_for.replace(in_use.0.clone()).is_none_or(|last| !Arc::ptr_eq(&last, &in_use.0))
+            && stamped_for.as_ref().is_none_or(|last| !Arc::ptr_eq(last, &in_use.0))
         {
-            let (admitted, claimed) = (&session.admitted, session.admitted.domains.names());
-            let domain = if claimed.is_empty() {
-                None
-            } else {
-                Box::pin(claims::confirmed(relay, admitted, claimed, credential)).await?
-            };
-            let has_domain = |name: &str| domain.as_ref().is_some_and(|domain| domain.eq_ignore_ascii_case(name));
-            relay.gate.stamp(
-                credential,
-                slot.host().label(),
-                &admitted.audiences,
-                has_domain,
-                request.headers_mut(),
-            )?;
+            stamp(relay, slot.host().label(), &session.admitted, credential, request.headers_mut()).await?;
+            stamped_for = Some(in_use.0.clone());
         }
         let max_body = match (callback, session.link.transport()) {
             // Read whole on any link, so that a host never sees part of one.
@@ -129,7 +115,7 @@ async fn deliver(
             let charge = Charge::new(if callback.is_some() { &budgets.callbacks } else { &budgets.requests });
             buffer::read_body(&mut request, max_body, charge, timeouts.body_timeout).await?;
             // Only with the body read can the connection find that its caller left during the wait. Reading also
-            // has the task polled again at once, which would cut an attested check's turn short.
+            // makes `Repoll` poll again at once, which would cut an attested check's turn short.
             if wait_until.is_some() || session.admitted.requires_attestation {
                 tokio::task::yield_now().await;
             }
@@ -159,6 +145,32 @@ async fn deliver(
             Err(SendError::Failed(failure)) => return Err(failure),
         }
     }
+}
+
+/// The verdict chooses the lane in which the connection's next token waits.
+async fn check_token(peer: &Peer, callback: Callback, request: &HeaderMap) -> Result<Arc<Credential>, Failure> {
+    let relay = &peer.relay;
+    let checked = relay.gate.check(callback, request, || relay.turns.wait(*peer.lane.lock())).await;
+    *peer.lane.lock() = if checked.as_ref().is_ok_and(|it| it.is_verified()) { Lane::Passed } else { Lane::Failed };
+    checked
+}
+
+/// Applies one link's audiences and domains to a checked token.
+async fn stamp(
+    relay: &Arc<State>,
+    label: &Label,
+    admitted: &Admitted,
+    credential: &Credential,
+    request: &mut HeaderMap,
+) -> Result<(), Failure> {
+    let claimed = admitted.domains.names();
+    let domain = if claimed.is_empty() {
+        None
+    } else {
+        Box::pin(claims::confirmed(relay, admitted, claimed, credential)).await?
+    };
+    let has_domain = |name: &str| domain.as_ref().is_some_and(|domain| domain.eq_ignore_ascii_case(name));
+    relay.gate.stamp(credential, label, &admitted.audiences, has_domain, request)
 }
 
 async fn stream(link: &Link, mut request: Request, timeouts: &Timeouts) -> Result<Response, SendError> {
