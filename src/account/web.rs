@@ -4,7 +4,6 @@ use std::error::Error;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::CONTENT_TYPE;
 use http::{HeaderMap, StatusCode};
 use http_body_util::{BodyExt, Limited};
 use reqwest::RequestBuilder;
@@ -14,7 +13,6 @@ use url::Url;
 
 use super::error::{AccountError, json_fault};
 use crate::atproto::{AddressError, AddressGuard};
-use crate::exchange::headers;
 use crate::text::{causes, excerpt};
 use crate::tls::Roots;
 
@@ -63,7 +61,7 @@ impl Web {
     }
 
     pub fn post_json(&self, url: &Url, input: &Value) -> RequestBuilder {
-        self.post(url).header(CONTENT_TYPE, headers::JSON).body(input.to_string())
+        self.post(url).json(input)
     }
 
     pub async fn get_json<T: DeserializeOwned>(&self, url: &Url) -> Result<T, AccountError> {

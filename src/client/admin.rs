@@ -49,9 +49,7 @@ impl Admin {
     /// Gets `/api/<name>`, or posts `input` to it.
     pub async fn call(&self, name: &str, input: Option<Value>) -> Result<Value, AdminError> {
         let request = match input {
-            Some(input) => {
-                self.client.post(self.endpoint(name)).header("content-type", "application/json").body(input.to_string())
-            }
+            Some(input) => self.client.post(self.endpoint(name)).json(&input),
             None => self.client.get(self.endpoint(name)),
         };
         let body = self.send(request.timeout(DEADLINE)).await?.read(MAX_REPLY_LEN).await.map_err(AdminError::Reply)?;

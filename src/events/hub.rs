@@ -97,7 +97,8 @@ impl Source {
 
 impl Hub {
     pub fn topic(self: &Arc<Self>, publisher: &str, event: &EventName) -> Arc<Topic> {
-        let (name, mut topics) = ((Box::from(publisher), event.clone()), self.topics.lock());
+        let name = (Box::from(publisher), event.clone());
+        let mut topics = self.topics.lock();
         let place = topics.entry(name.clone()).or_default();
         place.upgrade().unwrap_or_else(|| {
             let topic = Arc::new(Topic { name, hub: self.clone(), state: Mutex::default(), is_watched: false.into() });
@@ -186,7 +187,8 @@ impl Topic {
 
     /// Makes `peer` the source. `held` counts the latest value.
     pub fn declare(self: Arc<Self>, peer: &Arc<Peer>, guard: Option<Guard>, held: Charge) -> Declaration {
-        let (id, state) = (self.hub.next_id.fetch_add(1, Relaxed), &mut *self.state.lock());
+        let id = self.hub.next_id.fetch_add(1, Relaxed);
+        let state = &mut *self.state.lock();
         let source = match state.source.take() {
             Some(own) if Arc::ptr_eq(&own.peer, peer) => Source { id, guard, ..own },
             other => {
@@ -229,7 +231,8 @@ impl Topic {
         first_shot: bool,
         replaced: &[Subscribed],
     ) -> Option<Subscribed> {
-        let (id, state) = (self.hub.next_id.fetch_add(1, Relaxed), &mut *self.state.lock());
+        let id = self.hub.next_id.fetch_add(1, Relaxed);
+        let state = &mut *self.state.lock();
         if state.source.as_ref().is_some_and(|source| !source.admits(peer)) {
             self.refuse_guarded(peer, &ending);
             return None;

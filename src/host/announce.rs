@@ -52,11 +52,9 @@ impl<'a> Announcer<'a> {
 
         let exchange = async {
             let token = self.account.service_token(&self.host.relay.audience(), COLLECTION).await?;
-            let body = serde_json::json!(References { ingress: vec![offered] }).to_string();
-            let request =
-                client.post(self.host.with_policy(url)).bearer_auth(token).header("content-type", "application/json");
-            let reply: References =
-                read_json(expect(StatusCode::OK, request.body(body)).await?).await.ok_or_else(malformed)?;
+            let body = References { ingress: vec![offered] };
+            let request = client.post(self.host.with_policy(url)).bearer_auth(token).json(&body);
+            let reply: References = read_json(expect(StatusCode::OK, request).await?).await.ok_or_else(malformed)?;
             reply
                 .answer(&self.repos, &session, own, &peer)
                 .await

@@ -101,7 +101,7 @@ impl<'a> Dialer<'a> {
         }
         let input = serde_json::json!({"key": self.host.key.did_key().as_str(), "signatures": []});
         let request = self.client.post(self.host.relay.endpoint(NONCE_PATH)).bearer_auth(self.token(NONCE_METHOD));
-        let response = request.header("content-type", "application/json").body(input.to_string()).send().await?;
+        let response = request.json(&input).send().await?;
         if !response.status().is_success() {
             return Err(unexpected(response).await);
         }

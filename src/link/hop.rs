@@ -22,13 +22,13 @@ const MAX_MESSAGE_LEN: usize = 4096;
 /// Another node.
 pub struct Node {
     pub address: SocketAddr,
-    /// For callbacks, and for all else, so that stalled streams cannot hold a callback up. Absent while they are down.
-    pub lanes: [RwLock<Option<Arc<h2::Sender>>>; 2],
+    /// For all else, and for callbacks, so that stalled streams cannot hold a callback up. Absent while they are down.
+    pub links: [RwLock<Option<Arc<h2::Sender>>>; 2],
 }
 
 impl Node {
     pub fn is_connected(&self) -> bool {
-        self.lanes.iter().all(|lane| lane.read().as_ref().is_some_and(|link| link.is_open()))
+        self.links.iter().all(|place| place.read().as_ref().is_some_and(|link| link.is_open()))
     }
 }
 
@@ -51,8 +51,8 @@ impl Sender {
     }
 
     pub async fn send(&self, mut request: Request) -> Result<Response, SendError> {
-        let lane = usize::from(!matches!(Callback::of(&request), Ok(Some(_))));
-        let Some(link) = self.node.lanes[lane].read().clone() else { return Err(SendError::Unsent(Box::new(request))) };
+        let kind = usize::from(matches!(Callback::of(&request), Ok(Some(_))));
+        let Some(link) = self.node.links[kind].read().clone() else { return Err(SendError::Unsent(Box::new(request))) };
         let spare = spare_of(&request);
         request.headers_mut().insert(TARGET, self.target.clone());
         let failure = match link.send(request).await {

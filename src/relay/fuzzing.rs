@@ -14,7 +14,7 @@ use strum::VariantArray;
 use tokio::runtime::{Builder, Runtime};
 
 use super::admission::{Applicant, issue_nonce};
-use super::route::{Route, bare_name};
+use super::route::{Destination, bare_name};
 use super::{Relay, Settings, State, domains};
 use crate::exchange::Request;
 use crate::fuzzing::{KEYS, Target};
@@ -112,16 +112,16 @@ pub const HOST_NAMES: Target = Target {
 fn check_host(host: &str) -> bool {
     let (settings, name) = (&BENCH.relay.settings, bare_name(host));
     assert_eq!(bare_name(&host.to_ascii_uppercase()), name);
-    match Route::of(&name, settings) {
-        Route::Host(label) => {
+    match Destination::of(&name, settings) {
+        Destination::Host(label) => {
             assert!(matches!(name.strip_prefix(label), Some(".localhost" | ".127.0.0.1")));
             Label::parse(label).inspect(|label| assert!(label.as_str().split('.').all(is_dns_label))).is_some()
         }
-        Route::Relay => {
+        Destination::Relay => {
             assert!(matches!(&*name, "" | "localhost") || name.parse::<IpAddr>().is_ok());
             true
         }
-        Route::Domain => {
+        Destination::Domain => {
             assert!(!format!(".{name}").ends_with(".localhost"), "a name of the relay's is taken for a domain");
             false
         }

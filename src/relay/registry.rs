@@ -184,7 +184,8 @@ impl Host {
 
     /// The same for a link that may be older than others.
     pub fn register_since(self: Arc<Self>, admitted: Admitted, link: Link, since: Option<u64>) -> Registration {
-        let ((dismiss, goodbye), mut links) = (oneshot::channel(), self.links.lock());
+        let (dismiss, goodbye) = oneshot::channel();
+        let mut links = self.links.lock();
         let after_newest = links.sessions.last().map_or(0, |(newest, _)| newest.since.saturating_add(1));
         let since = since.unwrap_or_else(|| after_newest.max(unix_millis()));
         let session = Arc::new(Session { link, admitted, since, is_retired: false.into(), uses: 0.into() });

@@ -14,7 +14,7 @@ use crate::exchange::{ErrorName, Failure, Request, Response};
 use crate::text::size;
 
 #[derive(Debug, PartialEq)]
-pub enum Route<'a> {
+pub enum Destination<'a> {
     Relay,
     /// What stands before the relay's name; it may be no label at all.
     Host(&'a str),
@@ -22,7 +22,7 @@ pub enum Route<'a> {
     Domain,
 }
 
-impl<'a> Route<'a> {
+impl<'a> Destination<'a> {
     pub fn of(name: &'a str, settings: &Settings) -> Self {
         let additional = || settings.additional_hosts.iter().map(String::as_str);
         let mut bases = [settings.hostname.as_str()].into_iter().chain(additional()).chain(["127.0.0.1"]);
@@ -46,10 +46,10 @@ pub async fn answer(peer: Arc<Peer>, mut request: Request) -> Response {
     };
     let name = bare_name(host.as_ref().and_then(|host| str::from_utf8(host.as_bytes()).ok()).unwrap_or_default());
     let domains_host;
-    let label = match Route::of(&name, &peer.relay.settings) {
-        Route::Host(label) => label,
-        Route::Relay => return Box::pin(control::answer(&peer, request)).await,
-        Route::Domain => {
+    let label = match Destination::of(&name, &peer.relay.settings) {
+        Destination::Host(label) => label,
+        Destination::Relay => return Box::pin(control::answer(&peer, request)).await,
+        Destination::Domain => {
             match Box::pin(domains::host_of(&peer.relay, &name, caller_address(request.headers(), &peer))).await {
                 Ok(label) => {
                     domains_host = label;
@@ -115,13 +115,13 @@ mod tests {
     fn names_are_routed_in_any_spelling() {
         let additional_hosts = vec!["gate.lan".into()];
         let settings = Settings { hostname: "relay.test".into(), additional_hosts, ..Settings::default() };
-        let check = |host, expected| assert_eq!(Route::of(&bare_name(host), &settings), expected, "{host}");
+        let check = |host, expected| assert_eq!(Destination::of(&bare_name(host), &settings), expected, "{host}");
         for host in ["relay.test", "Relay.TEST.:443", "127.0.0.1:8080", "[::1]:8080", "[::1]", "", "gate.lan"] {
-            check(host, Route::Relay);
+            check(host, Destination::Relay);
         }
-        check("ABC.relay.test.:80", Route::Host("abc"));
-        check("abc.gate.lan", Route::Host("abc"));
-        check("abcrelay.test", Route::Domain);
-        check("abc.relay.test.example", Route::Domain);
+        check("ABC.relay.test.:80", Destination::Host("abc"));
+        check("abc.gate.lan", Destination::Host("abc"));
+        check("abcrelay.test", Destination::Domain);
+        check("abc.relay.test.example", Destination::Domain);
     }
 }

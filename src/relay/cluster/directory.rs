@@ -80,7 +80,7 @@ impl Directory {
 
     fn member(&mut self, relay: &Arc<State>, id: &str, address: SocketAddr) -> &mut Member {
         self.0.entry(id.to_owned()).or_insert_with(|| {
-            let node = Arc::new(hop::Node { address, lanes: Default::default() });
+            let node = Arc::new(hop::Node { address, links: Default::default() });
             let dialling = tokio::spawn(hops::keep_dialled(relay.clone(), id.to_owned(), node.clone()));
             Member { node, heard: Instant::now(), hosts: HashMap::new(), _dialling: AbortOnDropHandle::new(dialling) }
         })

@@ -26,11 +26,11 @@ const PROBE_EVERY: Duration = Duration::from_millis(500);
 const QUIET_PROBES_UNTIL_DEAD: u8 = 5;
 
 pub(super) async fn keep_dialled(relay: Arc<State>, id: String, node: Arc<hop::Node>) {
-    let keep = async |lane: usize| {
+    let keep = async |kind: usize| {
         let mut backoff = Backoff::between(PAUSES);
         while let Some(cluster) = &relay.cluster {
-            let Err(error) = carry(&relay, cluster, &id, &node, lane).await;
-            if node.lanes[lane].write().take().is_some() {
+            let Err(error) = carry(&relay, cluster, &id, &node, kind).await;
+            if node.links[kind].write().take().is_some() {
                 backoff = Backoff::between(PAUSES);
             } else {
                 relay.faults.log("NodeUnreachable", &format!("{}: {}", node.address, causes(&*error)));
@@ -46,7 +46,7 @@ async fn carry(
     cluster: &Cluster,
     id: &str,
     node: &hop::Node,
-    lane: usize,
+    kind: usize,
 ) -> Result<Infallible, BodyError> {
     let dial = async {
         let socket = TcpStream::connect(node.address).await?;
@@ -65,7 +65,7 @@ async fn carry(
     let watch = async {
         // Only an answer shows that the other node has accepted this one.
         timeout(CONNECT_DEADLINE, sender.send(probe())).await?.map_err(|_| "it did not accept this node")?;
-        *node.lanes[lane].write() = Some(sender.clone());
+        *node.links[kind].write() = Some(sender.clone());
         if node.is_connected() {
             tracing::info!("connected to the node at {}", node.address);
             relay.registry.hosts().iter().for_each(|host| host.wake());

@@ -15,7 +15,7 @@ use crate::link::Link;
 use crate::link::json::ALIAS;
 use crate::relay::admission::Admitted;
 use crate::relay::registry::Session;
-use crate::relay::route::Route;
+use crate::relay::route::Destination;
 use crate::relay::{State, domains};
 use crate::text::excerpt;
 
@@ -89,7 +89,7 @@ pub fn on_alias(relay: Arc<State>, session: Arc<Session>) -> Box<dyn Fn(Vec<Stri
 
 async fn claim(relay: &Arc<State>, session: &Session, name: &str) -> Result<String, String> {
     let (name, admitted) = (domains::parse(name).ok_or("invalid hostname")?, &session.admitted);
-    if Route::of(&name, &relay.settings) != Route::Domain {
+    if Destination::of(&name, &relay.settings) != Destination::Domain {
         return Err("reserved host".into());
     }
     let labels = domains::labels_of(relay, &name, admitted.address).await.map_err(|_| "alias lookup failed")?;

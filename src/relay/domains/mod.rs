@@ -22,7 +22,7 @@ use tokio::time::{Instant, timeout};
 
 use super::rate::AddressRate;
 use super::registry::Session;
-use super::route::{self, Route};
+use super::route::{self, Destination};
 use super::{Settings, StartError, State};
 use crate::cache::Cache;
 use crate::exchange::{ErrorName, Failure};
@@ -107,7 +107,7 @@ pub async fn host_of(relay: &Arc<State>, name: &str, asker: IpAddr) -> Result<La
 
 /// The link that `name` leads to, if it is a custom domain. Only such a name may have a certificate.
 pub async fn server_of(relay: &Arc<State>, name: &str, asker: IpAddr) -> Option<Arc<Session>> {
-    if Route::of(name, &relay.settings) != Route::Domain {
+    if Destination::of(name, &relay.settings) != Destination::Domain {
         return None;
     }
     let label = host_of(relay, name, asker).await.ok()?;
@@ -201,8 +201,8 @@ async fn read_records(relay: &State, name: &str) -> Result<Arc<[Label]>, NetErro
         let RData::TXT(text) = &record.data else { return None };
         let text = text.to_string().to_ascii_lowercase();
         let text = text.trim().trim_matches('"').trim_end_matches('.');
-        match Route::of(text, &relay.settings) {
-            Route::Host(label) => Label::parse(label),
+        match Destination::of(text, &relay.settings) {
+            Destination::Host(label) => Label::parse(label),
             _ if text.starts_with("did:") => Label::parse(Label::of(text).as_str()),
             _ => None,
         }

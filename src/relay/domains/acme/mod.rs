@@ -111,7 +111,8 @@ impl Acme {
     /// Takes a certificate that another node has got, unless this one has a later one.
     pub fn adopt(&self, relay: &Arc<State>, name: &str, issued: &[u8]) -> Result<(), BodyError> {
         let issued: Issued = serde_json::from_slice(issued)?;
-        let (certificate, mut names) = (Certificate::parse(&issued)?, self.names.lock());
+        let certificate = Certificate::parse(&issued)?;
+        let mut names = self.names.lock();
         if certificate.expiry < unix_time() {
             return Ok(());
         }
