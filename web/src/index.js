@@ -147,6 +147,10 @@ class Dialer {
     this.#transport = transport;
     this.#linkOptions = { relay, answer, signal, deadlineMs: OPEN_DEADLINE_MS };
     const claims = { audiences: options.audiences ?? [key.did], repo: options.repo };
+    // A page cannot read why a WebSocket was refused, and would try again for ever.
+    if (![...claims.audiences, claims.repo ?? key.did].every((did) => /^did:[a-z]+:./.test(did))) {
+      throw new TypeError("repo and audiences must be DIDs, such as did:plc:…");
+    }
     /** @param {AbortSignal} until */
     this.#register = (until) => register(relay, key, claims, until);
     this.#retryMs = this.#firstRetryMs = webrtcRetryMs;

@@ -245,5 +245,7 @@ test("tabs that race to make the key get the same one", async (t) => {
 
 test("the relay is told the host's repo", async (t) => {
   const page = await blankPage(await newProfile(t, browser), relay);
-  await assert.rejects(page.evaluate(startHost, { repo: "nobody" }), /repo is not a DID/);
+  await assert.rejects(page.evaluate(startHost, { repo: "alice.test" }), /must be DIDs/);
+  const unfit = { repo: "did:plc:a b", transport: "webrtc" };
+  await assert.rejects(page.evaluate(startHost, unfit), /the relay refused.*repo is not a DID/);
 });
