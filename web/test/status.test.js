@@ -92,7 +92,7 @@ test("what a peer writes stays text", async (t) => {
     const { SUBSCRIBE_METHOD, openSocket, parseRelay, register } =
       await import("/web/src/register.js");
     const [relay, key] = [parseRelay(location.origin), await temporaryKey()];
-    const query = await register(relay, key, [], new AbortController().signal);
+    const query = await register(relay, key, { audiences: [] }, new AbortController().signal);
     query.set("service_auth", await key.token(did, SUBSCRIBE_METHOD));
     openSocket(relay, `/xrpc/${SUBSCRIBE_METHOD}?${query}`);
   }, MARKUP);
