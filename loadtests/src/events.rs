@@ -143,7 +143,12 @@ fn ratio(rounds: &[[f64; 2]]) -> Spread {
 pub async fn fan_out(options: &Options) -> Result<Table> {
     let measure = async {
         let mut stages = [Stage::keyrelay(options, &testkit::new_key(), WATCHERS).await?, Stage::nats(options).await?];
-        let columns = ["Events at once", "keyrelay", "nats-server", "keyrelay's CPU ÷ nats-server's"];
+        let columns = [
+            "Events at once",
+            "keyrelay, 1,000 deliveries per CPU second",
+            "nats-server, the same",
+            "keyrelay's CPU ÷ nats-server's",
+        ];
         let mut table = Table::new(&columns);
         for burst in [1, 10, 100] {
             let rounds = alternate(options, &mut stages, burst).await?;

@@ -1,6 +1,6 @@
 //! The latency of good callbacks while others keep the relay's core full of signature checks.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -28,14 +28,17 @@ const SETTLING: Duration = Duration::from_millis(150);
 #[derive(Clone, Copy)]
 enum Storm {
     Registrations,
-    BadSignatures { reconnects: bool },
+    BadSignatures,
+    /// Each on a new connection from this address.
+    BadSignaturesAnew(Ipv4Addr),
 }
 
-const ROWS: [(&str, Option<Storm>); 4] = [
+const ROWS: [(&str, Option<Storm>); 5] = [
     ("Nothing", None),
     ("Registrations", Some(Storm::Registrations)),
-    ("Bad signatures", Some(Storm::BadSignatures { reconnects: false })),
-    ("Bad signatures, a connection each", Some(Storm::BadSignatures { reconnects: true })),
+    ("Bad signatures", Some(Storm::BadSignatures)),
+    ("The same, a connection each", Some(Storm::BadSignaturesAnew(Ipv4Addr::new(127, 0, 0, 2)))),
+    ("That, from the good callers' address", Some(Storm::BadSignaturesAnew(Ipv4Addr::LOCALHOST))),
 ];
 
 /// Each with its tokens for a turn.
@@ -46,21 +49,29 @@ const GOOD_CALLERS: [(&str, u32, Kind); 3] = [
 ];
 
 impl Storm {
+    async fn connect(self, relay: SocketAddr) -> Result<Connection> {
+        let Self::BadSignaturesAnew(from) = self else { return Connection::open(relay).await };
+        let socket = tokio::net::TcpSocket::new_v4()?;
+        // Closing with a reset leaves no port in TIME_WAIT, among which `bind` would have to search.
+        socket.set_zero_linger()?;
+        socket.set_nodelay(true)?;
+        socket.bind((from, 0).into())?;
+        Ok(Connection::new(Box::new(socket.connect(relay).await?)))
+    }
+
     /// One of the storm's parties, for ever.
     async fn rage(self, relay: SocketAddr, host: &Label, count: &AtomicU64) -> Result<()> {
-        let (key, mut connection) = (testkit::new_key(), Connection::open(relay).await?);
+        let (key, mut connection) = (testkit::new_key(), self.connect(relay).await?);
         let forged = workload::token(&testkit::new_key(), key.did_key().as_str(), host);
         let forged = workload::post(&format!("{host}.localhost"), &forged, &workload::bid(workload::BID_LEN));
         let mut registered = Vec::new();
         loop {
             match self {
                 Self::Registrations => registered.push(DeployedHost::register(relay, &testkit::new_key(), &[]).await?),
-                Self::BadSignatures { reconnects } => {
-                    ensure!(connection.ask(&forged).await?.0.starts_with(b"HTTP/1.1 401"), "a forged token passed");
-                    if reconnects {
-                        connection = Connection::open(relay).await?;
-                    }
-                }
+                _ => ensure!(connection.ask(&forged).await?.0.starts_with(b"HTTP/1.1 401"), "a forged token passed"),
+            }
+            if matches!(self, Self::BadSignaturesAnew(_)) {
+                connection = self.connect(relay).await?;
             }
             count.fetch_add(1, Relaxed);
         }
@@ -89,9 +100,13 @@ impl Storm {
 }
 
 pub async fn run(options: &Options) -> Result<Table> {
-    let relay = Subject::keyrelay(options, Transport::H2).await?;
-    let (hosts, caller) = (Hosts::start(relay.address, Transport::H2, 1).await?, testkit::new_key());
-    let (host, body) = (&hosts.labels[0], workload::bid(workload::BID_LEN));
+    // A relay for each row, since one remembers where bad signatures came from.
+    let mut stages = Vec::new();
+    for (_, storm) in ROWS {
+        let relay = Subject::keyrelay(options, Transport::H2).await?;
+        stages.push((storm, Hosts::start(relay.address, Transport::H2, 1).await?, relay));
+    }
+    let (caller, body) = (testkit::new_key(), workload::bid(workload::BID_LEN));
     let mut table = Table::new(&[
         "Meanwhile",
         "Good callers",
@@ -103,9 +118,12 @@ pub async fn run(options: &Options) -> Result<Table> {
     for (tokens, count, kind) in GOOD_CALLERS {
         let mut samples = ROWS.map(|_| Vec::new());
         for _ in 0..options.rounds.get() {
-            for ((_, storm), samples) in ROWS.iter().zip(&mut samples) {
+            for ((storm, hosts, relay), samples) in stages.iter().zip(&mut samples) {
+                let host = &hosts.labels[0];
                 let requests: Vec<_> = (0..count).map(|_| workload::callback(&caller, host, &body)).collect();
-                let mut callers = callers::connect(relay.address, 8, kind, None).await?;
+                // One that connects anew need not wait for an earlier one's answer.
+                let at_once = if kind == Kind::NewConnections { 64 } else { 8 };
+                let mut callers = callers::connect(relay.address, at_once, kind, None).await?;
                 let first = [workload::callback(&caller, host, &body)];
                 load::saturate(&mut callers, if count == 1 { &requests } else { &first }, 8, TURN).await?;
                 let good = load::pace(&mut callers, &requests, GOOD_RATE, TURN);

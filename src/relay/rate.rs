@@ -72,7 +72,8 @@ impl AddressShares {
     }
 }
 
-fn party(address: IpAddr) -> IpAddr {
+/// The address that stands for all of its machine's.
+pub fn party(address: IpAddr) -> IpAddr {
     match address {
         // One machine commonly has a whole /64.
         IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),

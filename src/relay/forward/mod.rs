@@ -150,8 +150,9 @@ async fn deliver(
 /// The verdict chooses the lane in which the connection's next token waits.
 async fn check_token(peer: &Peer, callback: Callback, request: &HeaderMap) -> Result<Arc<Credential>, Failure> {
     let relay = &peer.relay;
-    let checked = relay.gate.check(callback, request, || relay.turns.wait(*peer.lane.lock())).await;
-    *peer.lane.lock() = if checked.as_ref().is_ok_and(|it| it.is_verified()) { Lane::Passed } else { Lane::Failed };
+    let take_turn = || relay.turns.wait(relay.turns.lane_for(*peer.lane.lock(), peer.address));
+    let checked = relay.gate.check(callback, request, take_turn).await;
+    relay.turns.note_verdict(&mut peer.lane.lock(), peer.address, checked.as_ref().is_ok_and(|it| it.is_verified()));
     checked
 }
 
