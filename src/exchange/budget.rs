@@ -72,13 +72,21 @@ impl Charge {
         self.is_within_limits(0)
     }
 
-    /// Half of the whole relay's budget is kept for hosts that hold little, so a few greedy ones starve no one.
+    /// Like [`Self::has_room`], for a message that has already passed its own host's limit.
+    pub fn has_room_in_whole(&self) -> bool {
+        self.is_within_whole(self.bytes)
+    }
+
     fn is_within_limits(&self, uncounted: usize) -> bool {
-        let fits = |budget: &Budget, limit| budget.used().saturating_sub(uncounted) < limit;
+        self.budget.used().saturating_sub(uncounted) < self.budget.limit && self.is_within_whole(uncounted)
+    }
+
+    /// Half of the whole relay's budget is kept for hosts that hold little, so a few greedy ones starve no one.
+    fn is_within_whole(&self, uncounted: usize) -> bool {
         let own = &*self.budget;
         let is_modest = own.used() <= own.limit / MODEST_FRACTION;
-        fits(own, own.limit)
-            && own.levels().skip(1).all(|all| fits(all, if is_modest { all.limit } else { all.limit / 2 }))
+        let limit = |all: &Budget| if is_modest { all.limit } else { all.limit / 2 };
+        own.levels().skip(1).all(|all| all.used().saturating_sub(uncounted) < limit(all))
     }
 
     /// Records that `bytes` are held now, room or not.

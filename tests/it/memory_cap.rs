@@ -25,7 +25,8 @@ use crate::support::*;
 use crate::transparency::frames;
 
 const MIB: usize = 1 << 20;
-const CAP: usize = 384 * MIB;
+/// The relay peaks near 300 MiB here. The cap counts address space, which the allocator takes 128 MiB at a time.
+const CAP: usize = 544 * MIB;
 /// Bodies of the largest size for a callback, enough to be a quarter over the cap.
 const FLOOD: usize = CAP * 5 / 4 / (2 * MIB);
 /// The whole relay's budget is scaled to the cap, and no wait or rate depends on the machine's speed.
@@ -189,7 +190,8 @@ async fn past_each_limit_comes_its_refusal_while_another_host_is_served() -> Res
         capped.streams().await?;
         capped.open_requests().await?;
         capped.queues(1, 24 * MIB).await?;
-        capped.queues(FLOOD / 5, 128 * MIB).await?;
+        // Bodies and frames each get half of the budget, and the messages that cross that line.
+        capped.queues(FLOOD / 5, 136 * MIB).await?;
         capped.outbound_fetches().await?;
         capped.registrations().await
     };

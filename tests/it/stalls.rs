@@ -85,3 +85,17 @@ async fn a_download_that_is_not_read_is_given_up_and_a_quiet_one_is_not() -> Res
     assert!(tokio::time::timeout(ms(1200), has_ended.recv()).await.is_err());
     Ok(())
 }
+
+#[tokio::test]
+async fn frames_for_hosts_that_do_not_read_are_held_to_the_whole_queue() -> Result<()> {
+    let relay = TestRelay::with(|it| it.limits.max_total_queue = 16 << 20).await?;
+    let ((first, _one), (second, mut other)) = (relay.deployed_host(&[]).await?, relay.deployed_host(&[]).await?);
+    // Each of these bytes takes six in a frame, which no socket then has room for.
+    let swelling = |key| bid(key).map(|_| "\u{1}".repeat(2 << 20).into());
+    let _stuck = relay.send(swelling(&first));
+    until("the frame", async || relay.metric("keyrelay_queued_bytes").await > 12e6).await?;
+    relay.send(swelling(&second)).fails(503, "HostBusy").await?;
+    let _small = relay.send(bid(&second));
+    assert_eq!(other.next("request").await?["rawBody"], "{}");
+    Ok(())
+}

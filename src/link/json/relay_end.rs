@@ -208,6 +208,19 @@ impl RelayEnd {
         }
         Ok(response.map(|body| charge.attach(body).into()))
     }
+
+    /// A frame outlives its request's charge, and each host that stops reading keeps one.
+    fn charged_frame(&self, frame: Bytes) -> Result<Bytes, Failure> {
+        if frame.len() <= UNCHARGED_LEN {
+            return Ok(frame);
+        }
+        let mut charge = Charge::new(&self.budgets.requests);
+        charge.set(frame.len());
+        if !charge.has_room_in_whole() {
+            return Err(ErrorName::HostBusy.because("the relay's queue is full; nothing was sent"));
+        }
+        Ok(charge.attach(frame))
+    }
 }
 
 fn host_left() -> Close {
@@ -240,9 +253,8 @@ impl End for RelayEnd {
             mailbox.sent.insert(id, reply);
             drop(mailbox);
             let id = format!("{id:x}");
-            match self.encode(&id, request).map(Bytes::from) {
-                Ok(frame) if frame.len() <= UNCHARGED_LEN => return Poll::Ready(Message::text(frame)),
-                Ok(frame) => return Poll::Ready(Message::text(Charge::new(&self.budgets.requests).attach(frame))),
+            match self.encode(&id, request).and_then(|frame| self.charged_frame(frame.into())) {
+                Ok(frame) => return Poll::Ready(Message::text(frame)),
                 Err(failure) => _ = self.take_reply(&id).map(|reply| reply.send(Err(failure.into()))),
             }
         }
