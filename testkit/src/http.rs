@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
@@ -105,6 +107,13 @@ impl Server {
 }
 
 /// An address that nothing listens on, for a program that cannot be told to pick one.
+///
+/// It is below the range that the system deals out, where any outgoing connection could take it meanwhile.
 pub fn free_address() -> Result<SocketAddr> {
-    Ok(std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?)
+    static TRIED: AtomicU32 = AtomicU32::new(0);
+    // Each process starts at a place of its own, and gives no port out twice.
+    let next =
+        || 10_000 + (std::process::id().wrapping_mul(1009).wrapping_add(TRIED.fetch_add(1, Relaxed)) % 20_000) as u16;
+    let free = (0..1000).find_map(|_| std::net::TcpListener::bind(("127.0.0.1", next())).ok());
+    Ok(free.ok_or_else(|| anyhow::anyhow!("no port is free"))?.local_addr()?)
 }
